@@ -23,7 +23,7 @@ PEER_WORDS = {
     "padding": "with trl, pad rows to a multiple of 128",
     "compile": "torch.compile each layer",
     "checkpointing": "gradient checkpointing",
-    **{f"batch{size}": f"generate for {size} prompts at once" for size in (8, 16, 32, 64)},
+    **{f"batch{size}": f"generate for {size} prompts at once" for size in (1, 4, 8, 16, 32, 64)},
 }
 Report = dict[str, Any]
 
@@ -81,7 +81,8 @@ def choose_peer(work: Work, named: Sequence[str]) -> tuple[list[str], Report]:
             raise SystemExit("No setting of the peer gives jaxft's result, so there is nothing to compare.")
         return min(passed, key=lambda pair: pair[1]["seconds"])
 
-    settings = ["batch8", "batch32"] if work.stop_tokens else ["plain", "trl", "trl+packing", "trl+pairs"]
+    batches = ["batch8", "batch32"] if work.facts["platform"] == "gpu" else ["batch1", "batch4", "batch16"]
+    settings = batches if work.stop_tokens else ["plain", "trl", "trl+packing", "trl+pairs"]
     if not (named or work.stop_tokens or all(map(importlib.util.find_spec, ("trl", "datasets")))):
         say("TRL is not installed, so the peer is transformers and peft alone.")
         settings = ["plain"]
