@@ -81,7 +81,7 @@ def choose_peer(work: Work, named: Sequence[str]) -> tuple[list[str], Report]:
             raise SystemExit("No setting of the peer gives jaxft's result, so there is nothing to compare.")
         return min(passed, key=lambda pair: pair[1]["seconds"])
 
-    batches = ["batch8", "batch32"] if work.facts["platform"] == "gpu" else ["batch1", "batch4", "batch16"]
+    batches = ["batch1", "batch4"] * (work.facts["platform"] != "gpu") + ["batch16", "batch32"]
     settings = batches if work.stop_tokens else ["plain", "trl", "trl+packing", "trl+pairs"]
     if not (named or work.stop_tokens or all(map(importlib.util.find_spec, ("trl", "datasets")))):
         say("TRL is not installed, so the peer is transformers and peft alone.")
