@@ -2,10 +2,9 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import sys
 
-from jaxft import cli
+from jaxft import __version__, cli
 
 COMMANDS = {
     "train": "train, evaluate, keep the best checkpoint and export it",
@@ -19,7 +18,7 @@ COMMANDS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="jaxft", description=__doc__)
-    parser.add_argument("--version", action="version", version=f"jaxft {importlib.metadata.version('jaxft')}")
+    parser.add_argument("--version", action="version", version=f"jaxft {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

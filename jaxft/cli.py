@@ -1,11 +1,13 @@
 """What every command shares: its parser, and how it ends on a user's mistake."""
 
 import argparse
+import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from jaxft.errors import UserError, is_out_of_memory
+from jaxft.errors import UserError, disk_problem, is_out_of_memory
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -21,20 +23,39 @@ def add_host_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(main: Callable[[Sequence[str]], None], arguments: Sequence[str] | None = None) -> None:
     """Runs a command. A user's mistake exits 2 with a message and no traceback."""
+    _drop_repeated_errors()
     try:
         main(sys.argv[1:] if arguments is None else arguments)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
     except KeyboardInterrupt as interruption:
         print("interrupted", file=sys.stderr)
         sys.exit(128 + getattr(interruption, "signal", signal.SIGINT))
-    except (RuntimeError, ValueError) as error:
-        if not is_out_of_memory(error):
+    except Exception as error:
+        if not (message := _explanation(error)):
             raise
-        print(
-            f"error: The device ran out of memory ({str(error).splitlines()[0]:.300}). Run `jaxft plan` with "
-            "the same config and --target, as in --target h100-8: it looks for settings that fit.",
-            file=sys.stderr,
-        )
+        print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
+
+
+def _drop_repeated_errors() -> None:
+    """When one array of a checkpoint fails, Orbax raises that, and each other array prints a traceback."""
+
+    def show(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = show
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+
+
+def _explanation(error: Exception) -> str | None:
+    """None for what can only be a bug."""
+    if isinstance(error, UserError):
+        return str(error)
+    if problem := disk_problem(error):
+        return f"{getattr(error, 'filename', None) or 'The run folder or JAXFT_CACHE'}: {problem}."
+    if is_out_of_memory(error):
+        return (
+            f"The device ran out of memory ({str(error).splitlines()[0]:.300}). Run `jaxft plan` with "
+            "the same config and --target, as in --target h100-8: it looks for settings that fit."
+        )
+    return None

@@ -81,7 +81,7 @@ class DataConfig:
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["adamw", "adafactor", "sgd"] = key("adamw", "The optimizer.")
-    learning_rate: float = key(2e-4, "The peak learning rate.", minimum=0)
+    learning_rate: float = key(2e-4, "The peak learning rate.", minimum=0, below=1e38)
     schedule: Literal["constant", "linear", "cosine"] = key(
         "cosine", "After warm-up the rate stays, or falls to 0 at the end of the run."
     )

@@ -1,6 +1,8 @@
 """The errors that end a command with a message rather than a traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -16,8 +18,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """JAX has no class for it."""
-    return "RESOURCE_EXHAUSTED" in str(error)
+    """JAX has no class for it, and TensorStore uses the same words for a full disk."""
+    return "RESOURCE_EXHAUSTED" in str(error) and not disk_problem(error)
+
+
+def disk_problem(error: BaseException) -> str | None:
+    """The cause and the fix, if a full or read-only disk is behind `error`. Libraries wrap or quote it."""
+    room, access = "Free some space there", "Change its permissions"
+    fixes = {errno.ENOSPC: room, errno.EDQUOT: room, errno.EROFS: "Mount it writable", errno.EACCES: access}
+    words = {os.strerror(code): fix for code, fix in fixes.items()} | {"database or disk is full": room}
+    for cause, fix in words.items():
+        if cause in str(error):
+            return f"{cause}. {fix}, or use another place"
+    return disk_problem(error.__cause__) if error.__cause__ else None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

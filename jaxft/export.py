@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxft import cli, storage, terminal
+from jaxft import cli, terminal
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,26 +19,19 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--base", metavar="DIR", help="where the base model is now, if its folder has moved")
     cli.add_host_arguments(parser)
     options = parser.parse_args(arguments)
-    out = storage.new_folder(storage.locate(options.out))
     terminal.quiet_libraries()
 
-    from jaxft import hosts
-    from jaxft.hf.merged import export_merged
-    from jaxft.hf.peft import export_adapter
-    from jaxft.job import Job
-    from jaxft.training.run_folder import RunFolder
+    from jaxft import api, hosts
 
     hosts.start(options)
-    folder = RunFolder(storage.locate(options.run))
-    job = Job.from_run(folder, {"model.name": options.base} if options.base else {}, with_tasks=False)
-    step, tuned = job.read_checkpoint(folder, options.checkpoint)
-    if options.format == "peft":
-        export_adapter(tuned, out, options.dtype)
-        terminal.say(f"Wrote the adapter of step {step} to {options.out}")
-    else:
-        drift = export_merged(tuned, out, options.dtype)
-        terminal.say(f"Wrote step {step} to {options.out} (read back and checked; {drift})")
-    hosts.gather()
+    api.export(
+        options.run,
+        options.out,
+        checkpoint=options.checkpoint,
+        format=options.format,
+        dtype=options.dtype,
+        base=options.base,
+    )
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxft import hosts, mesh, settings, sharding, storage, terminal, tuning
+from jaxft import cache, hosts, mesh, settings, sharding, storage, terminal, tuning
 from jaxft.adapters.lora import Lora
 from jaxft.attention.check import Heads
 from jaxft.attention.dispatch import xla_kernel
@@ -62,7 +63,7 @@ class Job:
         self.config = dataclasses.replace(config, adapter=self.tuning.config)
 
     @classmethod
-    def from_run(cls, folder: RunFolder, overrides: dict[str, str], *, with_tasks: bool = True) -> "Job":
+    def from_run(cls, folder: RunFolder, overrides: Mapping[str, Any], *, with_tasks: bool = True) -> "Job":
         """Opens a run on this machine's devices, whatever it was trained on."""
         values = folder.existing_record()
         record = values.pop("run")
@@ -178,13 +179,8 @@ class Job:
 
     @functools.cached_property
     def packing(self) -> Packing:
-        data = self.config.data
-        return Packing(
-            self.config.row_length,
-            tree_size=data.max_examples_per_tree if self.shares_prefixes else 1,
-            row_size=1 if data.packing == "none" else None,
-            trims_targets=bool(self.base.declared_spec.encoder_layers),
-        )
+        packing = Packing.of(self.config.data, self.config.row_length, can_share=self.shares_prefixes)
+        return dataclasses.replace(packing, trims_targets=bool(self.base.declared_spec.encoder_layers))
 
     @property
     def evaluation_packing(self) -> Packing:
@@ -298,4 +294,4 @@ def _configure_jax(deterministic: bool) -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two spellings together.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder("compiled")))
+        jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder("compiled")))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxft import hosts, settings, storage, terminal
+from jaxft import cache, hosts, settings, storage, terminal
 from jaxft.errors import UserError
 from jaxft.job import Job, Splits
 from jaxft.storage import Place
@@ -53,14 +53,14 @@ def scoring_digest(job: Job, validation: Splits) -> str:
         f.name: value for f in dataclasses.fields(config) if (value := getattr(config, f.name)) != f.default
     }
     data = {name: split.digest for name, (_, split) in validation.items()}
-    return storage.digest([data, {name: value for name, value in keys.items() if name not in free}])
+    return cache.digest([data, {name: value for name, value in keys.items() if name not in free}])
 
 
 def check_hosts_agree(record: Record, scoring: str) -> None:
     """Hosts may keep the same model and data in different places."""
     own = ("run.", "tasks.", "model.name", "output_dir", "adapter.load_from")
     shared = {name: value for name, value in settings.flatten(record).items() if not name.startswith(own)}
-    hosts.require_same("The config", storage.digest(shared))
+    hosts.require_same("The config", cache.digest(shared))
     hosts.require_same("The base model", record["run"]["base_fingerprint"])
     hosts.require_same("The data", [record["run"]["data_digests"], scoring])
 
@@ -99,6 +99,11 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
     """
     choice = record["checkpoint"]["resume_from"]
     is_chosen = bool(choice) and not (earlier and earlier["checkpoint"]["resume_from"] == choice)
+    if choice and not is_chosen:
+        terminal.say(
+            f"checkpoint.resume_from={choice} was applied before, so the latest checkpoint is used. To go "
+            "back again, name the checkpoint in another way, such as by its path."
+        )
     if not earlier and not is_chosen:
         return None, False
     if earlier and (not is_chosen or choice in ("best", "latest") or choice.isdecimal()):

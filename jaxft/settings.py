@@ -5,18 +5,16 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
-import math
 import pkgutil
 import re
 import sys
 import traceback
 import types
-import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from jaxft import recipes, storage
+from jaxft import cache, recipes, schema
 from jaxft.config import Config, field_defaults
 from jaxft.errors import UserError, suggest
 from jaxft.tasks import Task
@@ -48,10 +46,14 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]
     return others, overrides
 
 
-def load_config(source: str, overrides: Mapping[str, str]) -> tuple[str, Config]:
-    """Returns the recipe's name and its config."""
+def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]:
+    """Returns the recipe's name and its config. `source` is `FILE[:variant]`, a name, or a ConfigDict."""
     from ml_collections import ConfigDict  # Here, so that `resolve` works on machines that lack it.
 
+    if isinstance(source, ConfigDict):
+        config = resolve(source.to_dict(), overrides)
+        return "-".join(config.tasks), config
+    source = str(source)
     file, colon, variant = source.rpartition(":")
     if not colon or Path(source).is_file():
         file, variant = source, ""
@@ -77,15 +79,17 @@ def load_config(source: str, overrides: Mapping[str, str]) -> tuple[str, Config]
     return path.stem, resolve(values.to_dict(), overrides)
 
 
-def resolve(values: Mapping[str, Any], overrides: Mapping[str, str] | None = None) -> Config:
+def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
     """Checks nested values, from a config file or from `to_json`, and fills in the defaults."""
-    flat = flatten(values) | {name: _Flag(text) for name, text in (overrides or {}).items()}
+    flat = flatten(values)
+    for name, value in flatten(overrides or {}).items():
+        flat[name] = schema.Flag(value) if isinstance(value, str) else value
     tasks = {}
     for name, section in values.get("tasks", {}).items():
         prefix = f"tasks.{name}."
         task = _task_class(flat.pop(f"{prefix}task", None) if isinstance(section, Mapping) else None, name)
-        tasks[name] = _build(task, flat, prefix)
-    config = dataclasses.replace(_build(Config, flat, ""), tasks=tasks)
+        tasks[name] = schema.build(task, flat, prefix)
+    config = dataclasses.replace(schema.build(Config, flat, ""), tasks=tasks)
     for name in flat:
         known = flatten(to_json(config))
         raise UserError(f"Unknown config key {name}. {suggest(name, known)}")
@@ -116,7 +120,7 @@ def job_hash(config: Config) -> str:
     for name, task in config.tasks.items():
         defaults |= flatten(field_defaults(type(task)), f"tasks.{name}.")
     chosen = {name: value for name, value in job_keys(to_json(config)).items() if value != defaults.get(name)}
-    return storage.digest(chosen)[:8]
+    return cache.digest(chosen)[:8]
 
 
 def job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,12 +142,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-class _Flag(str):
-    """Text from the command line, still to be read as its key's type."""
-
-
 def _import_file(path: Path) -> types.ModuleType:
-    name = _FILE_MODULE + storage.digest(str(path.resolve()))
+    name = _FILE_MODULE + cache.digest(str(path.resolve()))
     spec = importlib.util.spec_from_file_location(name, path.resolve())
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file. A config is a .py file that defines get_config().")
@@ -159,7 +159,10 @@ def _task_class(task: Any, name: str) -> type[Task]:
             module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
             task = getattr(module, attribute)
         except (ImportError, OSError, AttributeError, ValueError) as error:
-            raise UserError(f"tasks.{name}.task: cannot load {task}: {error}") from error
+            raise UserError(
+                f"tasks.{name}.task: cannot load {task} ({error}). "
+                f"Say where the class is now: --config.tasks.{name}.task=FILE.py:{attribute}."
+            ) from error
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"tasks.{name} names no Task subclass. Set it to jaxft.config.task_config(YourTask).")
     if not name.isidentifier() or name in ("train", "export", "passkey", "mean"):
@@ -167,71 +170,3 @@ def _task_class(task: Any, name: str) -> type[Task]:
             f"tasks.{name}: a task's name must be an identifier but not train, export, passkey or mean."
         )
     return task
-
-
-def _build(schema: type, flat: dict[str, Any], prefix: str) -> Any:
-    """Builds one dataclass, taking its keys out of `flat`."""
-    values, hints = {}, typing.get_type_hints(schema)
-    for field in dataclasses.fields(schema):
-        name, hint = prefix + field.name, hints[field.name]
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            values[field.name] = _build(hint, flat, f"{name}.")
-        elif name in flat:
-            values[field.name] = _check_range(name, _convert(name, flat.pop(name), hint), field.metadata)
-    return schema(**values)
-
-
-def _convert(name: str, value: Any, hint: Any) -> Any:
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union) and len(members) == 2 and type(None) in members:
-        if value is None or (isinstance(value, _Flag) and value in ("None", "null", "")):
-            return None
-        return _convert(name, value, next(member for member in members if member is not type(None)))
-    if origin is Literal:
-        value = "" if value is None and "" in members else value
-        if value not in members:
-            raise UserError(
-                f"{name}={value!r} is not supported. Choose from: {', '.join(map(repr, members))}."
-            )
-        return members[members.index(value)]
-    if origin in (tuple, list):
-        if isinstance(value, str):
-            # Brackets around quoted text or numbers make a list; others are text, as in the token [PAD].
-            bracketed = re.fullmatch(r"[(\[]\s*((?:['\"\d].*)?)[)\]]", value.strip())
-            parts = (part.strip(" '\"") for part in (bracketed[1] if bracketed else value).split(","))
-            value = [_Flag(part) for part in parts if part]
-        if not isinstance(value, Sequence | set):
-            raise UserError(f"{name}={value!r} must be a list, or text separated by commas.")
-        return origin(_convert(name, item, members[0]) for item in value)
-    if hint is str and isinstance(value, str | Path | int) and not isinstance(value, bool):
-        return str(value)
-    if hint not in _KINDS:
-        return value
-    if isinstance(value, _Flag):
-        try:
-            value = _BOOLEANS[value.lower()] if hint is bool else hint(value)
-        except (KeyError, ValueError):
-            value = str(value)
-    if type(value) is hint or (hint is float and type(value) is int):
-        return hint(value)
-    raise UserError(f"{name}={value!r} must be {_KINDS[hint]}.")
-
-
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-
-
-def _check_range(name: str, value: Any, limits: Mapping[str, Any]) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_check_range(name, item, limits) for item in value)
-    if not isinstance(value, int | float):
-        return value
-    for broken, rule in (
-        (not math.isfinite(value), "finite"),
-        (value < limits.get("minimum", -math.inf), f"at least {limits.get('minimum')}"),
-        (value <= limits.get("above", -math.inf), f"above {limits.get('above')}"),
-        (value >= limits.get("below", math.inf), f"below {limits.get('below')}"),
-    ):
-        if broken:
-            raise UserError(f"{name}={value} must be {rule}.")
-    return value

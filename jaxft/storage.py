@@ -1,7 +1,7 @@
-"""Files that appear whole or not at all, on a disk or in a bucket, and the cache of derived data."""
+"""Files that appear whole or not at all, on a disk or in a bucket."""
 
 import contextlib
-import hashlib
+import glob
 import importlib.util
 import json
 import os
@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxft.errors import UserError
+from jaxft.cache import cache_folder
+from jaxft.errors import UserError, disk_problem
 
 Place = Any
 """A `Path`, or an `epath.Path` in a bucket: there a file appears whole, and nothing can be renamed."""
@@ -45,35 +46,40 @@ def is_within(place: Place, folder: Place) -> bool:
     return f"{place.resolve()}/".startswith(f"{folder.resolve()}/")
 
 
-def cache_folder(name: str) -> Path:
-    """A folder under `JAXFT_CACHE`. Anything in it can be deleted and will be rebuilt."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxft"
-    folder = Path(os.environ.get("JAXFT_CACHE") or default) / name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot create the cache folder {folder}: {error.strerror}. Set JAXFT_CACHE to a writable one."
-        ) from error
-    return folder
-
-
-def digest(value: Any) -> str:
-    """A stable hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def file_stamp(path: Path) -> tuple[str, int, int]:
-    """Changes when the file does, without reading it."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
-
-
 def new_folder(path: Place) -> Place:
     """Checks that writing a command's `--out` folder would replace nothing."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"--out {path} is not empty. Name a new folder.")
+        raise UserError(f"{path} is not empty. Name a new folder.")
+    require_writable(path.resolve().parent, str(path))
     return path.resolve()
+
+
+def require_writable(folder: Place, setting: str) -> None:
+    """So that a command fails before its work and not after. The folder need not exist yet."""
+    if is_bucket(folder):
+        return
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        raise UserError(f"{setting} cannot be written: {nearest} is a file. Name a folder.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(
+            f"{setting} cannot be written: {nearest} is read-only. Make it writable, or name another folder."
+        )
+
+
+@contextlib.contextmanager
+def writing(place: Place) -> Iterator[None]:
+    """Turns a full or read-only disk into a message that names `place`."""
+    try:
+        yield
+    except Exception as error:
+        files = [str(name) for key in ("filename", "filename2") if (name := getattr(error, key, None))]
+        elsewhere = files and not any(is_within(Path(name), place.parent) for name in files)
+        if isinstance(error, UserError) or elsewhere or not (problem := disk_problem(error)):
+            raise
+        raise UserError(
+            f"Cannot write {place}: {problem}. Then run the same command: what was saved before is whole."
+        ) from error
 
 
 def _sibling(path: Path) -> Path:
@@ -81,16 +87,17 @@ def _sibling(path: Path) -> Path:
 
 
 def write_text(path: Place, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_bucket(path):
-        path.write_bytes(text.encode())
-        return
-    partial = _sibling(path)
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if is_bucket(path):
+            path.write_bytes(text.encode())
+            return
+        partial = _sibling(path)
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_json(path: Place, value: Any) -> None:
@@ -150,19 +157,27 @@ def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
                 remove(path / name)
             remove(path)
         return
-    staging, old = _sibling(path), _sibling(path)
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        if replace and path.exists():
-            path.rename(old)
+    with writing(path):
+        for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")) if replace else ():
+            remove(abandoned)
+        staging = _sibling(path)
+        staging.mkdir(parents=True)
         try:
-            staging.rename(path)
-        except OSError:
-            if old.exists():
-                old.rename(path)
-            if replace or not path.is_dir():
-                raise
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            yield staging
+            _rename_over(staging, path, replace)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _rename_over(staging: Path, path: Path, replace: bool) -> None:
+    old = _sibling(path)
+    if replace and path.exists():
+        path.rename(old)
+    try:
+        staging.rename(path)
+    except OSError:
+        if old.exists():
+            old.rename(path)
+        if replace or not path.is_dir():
+            raise
+    shutil.rmtree(old, ignore_errors=True)

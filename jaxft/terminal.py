@@ -70,7 +70,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
 
 def quiet_libraries() -> None:
-    """Call before the libraries are imported. The user's own settings win."""
+    """Call before transformers is imported or a device is used. The user's own settings win."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -78,4 +78,4 @@ def quiet_libraries() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if not _console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the errors that it then raises.

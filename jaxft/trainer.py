@@ -13,6 +13,7 @@ from jaxft.hf.peft import export_adapter
 from jaxft.job import Job
 from jaxft.storage import Place
 from jaxft.training import checkpoints, reporting, state
+from jaxft.training.divergence import Divergence
 from jaxft.training.history import History
 from jaxft.training.loop import Loop
 from jaxft.training.optimizer import make_optimizer
@@ -60,6 +61,7 @@ def run_training(config: Config, folder: RunFolder, started: float) -> None:
         if ended and is_chosen:
             raise UserError(f"{source} leaves nothing to train. Raise train.steps or checkpoint.patience.")
         started -= history.seconds
+        divergence = Divergence(stream, list(train), job.base.tokenizer)
         if not ended or not history.is_scored:
             if rescores := history.set_scoring(scoring):
                 terminal.warn(
@@ -79,6 +81,7 @@ def run_training(config: Config, folder: RunFolder, started: float) -> None:
                 frozen=frozen,
                 stream=stream,
                 evaluator=evaluator,
+                divergence=divergence,
                 folder=folder,
                 history=history,
                 optimizer=config.optimizer,
@@ -89,6 +92,7 @@ def run_training(config: Config, folder: RunFolder, started: float) -> None:
                 started=started,
             ).run(current)
             del current, frozen
+        divergence.check_end(history)
         _finish(job, folder, history, len(stream.sequences), started)
 
 

@@ -101,8 +101,7 @@ def prepare(options: argparse.Namespace, keys: dict[str, str], folder: Path) -> 
         keys["model.name"] = str(shapes.write_random_model(folder / "model", options.random_weights))
     steps, numbers = [list(range(len(examples)))], [0]
     if is_training:
-        tree_size = config.data.max_examples_per_tree if config.data.packing == "tree" else 1
-        packing = Packing(config.row_length, tree_size, 1 if config.data.packing == "none" else None)
+        packing = Packing.of(config.data, config.row_length)
         steps, numbers = typical_steps(Stream(examples, packing, config.train, config.seed), options.steps)
     chosen = itertools.islice(
         itertools.chain(*steps), SAMPLE_EXAMPLES if is_training or len(options.peer) == 1 else SAMPLE_PROMPTS

@@ -6,6 +6,7 @@ databases in a step differs. The loss is on databases that no run has seen.
 
 import argparse
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ from jaxft.tasks import Context, Example
 from jaxft.tasks.bird import BirdTask
 from jaxft.training import state
 from jaxft.training.loss import loss_and_gradients, target_losses
-from jaxft.training.optimizer import learning_rate, make_optimizer
+from jaxft.training.optimizer import descend, learning_rate, make_optimizer
 
 KEYS = {
     "model.name": "EleutherAI/pythia-70m",
@@ -73,19 +74,16 @@ class Study:
             make_optimizer(job.config.optimizer),
         )
         self.losses = jax.jit(lambda weights, row: target_losses(job.model, weights, row))
-        self.add_row, self.update = jax.jit(self._add_row), jax.jit(self._update)
+        self.add_row, self.update = (
+            jax.jit(self._add_row),
+            jax.jit(functools.partial(descend, self.optimizer)),
+        )
 
     def _add_row(self, total: Weights, trainable: Weights, frozen: Weights, row: Batch, seed: Any) -> Weights:
         keys = jax.random.key(seed)[None]
         return jax.tree.map(
             jnp.add, total, loss_and_gradients(self.job.model, trainable, frozen, row, keys)[1]
         )
-
-    def _update(
-        self, trainable: Weights, moments: Any, gradients: Weights, rate: float
-    ) -> tuple[Weights, Any]:
-        directions, moments = self.optimizer.update(gradients, moments, trainable)
-        return jax.tree.map(lambda weight, way: weight - rate * way, trainable, directions), moments
 
     def rows(self, examples: Sequence[TokenSequence], tree_size: int) -> list[Batch]:
         length = self.job.config.row_length

@@ -1,4 +1,7 @@
+import importlib.metadata
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,9 +24,10 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    import tiny
-
-    return tiny.save_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+    """`tiny.save_model(tie_word_embeddings=True)`, stored, so that tests without torch can use it."""
+    return shutil.copytree(
+        Path(__file__).parent / "released/model", tmp_path_factory.mktemp("llama"), dirs_exist_ok=True
+    )
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +43,28 @@ def unbroken(config, tmp_path_factory):
     import runs
 
     return runs.train(config, tmp_path_factory.mktemp("unbroken"), **runs.LONG)
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def pytest_configure(config):
+    """Most of a test's time is compilation, so workers and subprocesses share programs, compiled quickly.
+
+    With XLA_FLAGS set, even to nothing, they are compiled as users' are.
+    """
+    old_emitters = importlib.metadata.version("jaxlib").startswith("0.10.")
+    flags = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * old_emitters
+    os.environ.setdefault("XLA_FLAGS", flags)
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ.update(
+            JAX_COMPILATION_CACHE_DIR=folder.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+        )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=5, help="how many seeded moments to kill a run at")

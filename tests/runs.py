@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxft import train as train_command
 
+RELEASED = Path(__file__).parent / "released"
 LONG = {"train__steps": 12, "evaluation__every": 4, "checkpoint__every": 1, "checkpoint__keep_latest": 2}
 MEASURED = (
     "seconds",
@@ -17,7 +18,7 @@ MEASURED = (
     "train/model_flops_utilisation",
 )
 CONFIG = """
-import tiny
+import echo
 from jaxft.config import default_config, task_config
 
 def get_config():
@@ -25,7 +26,7 @@ def get_config():
     config.model.name = {model!r}
     config.model.max_length = 64
     config.adapter.rank = 4
-    config.tasks.echo = task_config(tiny.Echo)
+    config.tasks.echo = task_config(echo.Echo)
     config.optimizer.learning_rate = 1e-2
     config.train.rows_per_step = 2
     config.train.steps = 4
@@ -49,10 +50,12 @@ def train(config, out, **keys):
     return out
 
 
-def start_python(code, *arguments, **environment):
+def start_python(code, *arguments, with_torch=False, prefix=(), **environment):
+    """transformers imports torch if it can, which takes seconds."""
+    code = code if with_torch else f"import sys; sys.modules['torch'] = None\n{code}"
     paths = filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), **environment}
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    command = [*prefix, sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -77,6 +80,11 @@ def measured_log(folder):
 def log(folder):
     lines = measured_log(folder)
     return [{name: value for name, value in line.items() if name not in MEASURED} for line in lines]
+
+
+def edit_json(path, **changes):
+    values = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({name: value for name, value in values.items() if value is not ...}))
 
 
 def results(folder):

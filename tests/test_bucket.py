@@ -8,7 +8,7 @@ import runs
 from etils import epath
 from runs import LONG
 
-from jaxft import evaluate, export, storage
+from jaxft import cache, evaluate, export, storage
 from jaxft.errors import UserError
 from jaxft.training import checkpoints, lock
 
@@ -49,7 +49,7 @@ def test_a_run_in_a_bucket_trains_resumes_rewinds_evaluates_and_exports(config, 
     assert runs.results(run / "evaluations/validation-12") == runs.log(unbroken)[-1]
     runs.train(config, run, overwrite=True, train__steps=1)
     assert checkpoints.saved_steps(run / "checkpoints") == [1]
-    assert not list(storage.cache_folder("uploads").iterdir())
+    assert not list(cache.cache_folder("uploads").iterdir())
 
 
 def test_a_live_run_in_a_bucket_is_refused_and_a_dead_ones_lease_is_taken_over(bucket):

@@ -6,6 +6,7 @@ import pytest
 
 from jaxft.config import CheckpointConfig
 from jaxft.training import checkpoints
+from jaxft.training.checkpoint_writer import CheckpointWriter
 from jaxft.training.history import History
 from jaxft.training.state import State
 
@@ -37,7 +38,7 @@ def test_best_k_and_the_latest_survive_on_disk_across_restarts(tmp_path, keep_be
     generator, config = np.random.default_rng(keep_best), CheckpointConfig(keep_best=keep_best)
     history, scores = History("a/accuracy"), {}
     for _restart in range(3):
-        with checkpoints.CheckpointWriter(tmp_path, config, history) as writer:
+        with CheckpointWriter(tmp_path, config, history) as writer:
             for _ in range(3):
                 history.step += 1
                 writer.save(

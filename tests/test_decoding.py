@@ -2,13 +2,14 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from sequences import random_ids
 
 from jaxft.data.plan import Packing
 from jaxft.decoding import generator, slots
 from jaxft.decoding.generator import Generator
 
-PREFIX = tiny.random_ids(40)
-PROMPTS = [*(PREFIX + tiny.random_ids(n, n) for n in (0, 1, 7, 7, 30)), [5], tiny.random_ids(90, 50)]
+PREFIX = random_ids(40)
+PROMPTS = [*(PREFIX + random_ids(n, n) for n in (0, 1, 7, 7, 30)), [5], random_ids(90, 50)]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def test_a_prompt_decodes_alike_alone_in_a_ragged_batch_and_in_transformers(unti
 def test_finished_slots_are_dropped_without_changing_an_answer(untied, monkeypatch):
     job, weights = untied
     reference, stops, sizes = tiny.load_torch(job.base.source.folder), range(10, 22), []
-    prompts = [PREFIX + tiny.random_ids(3, number) for number in range(50)]
+    prompts = [PREFIX + random_ids(3, number) for number in range(50)]
     step = slots.DecodeLoop._step
 
     def counting(self, index, own, cache):

@@ -6,6 +6,8 @@ import sqlite3
 import pytest
 import tiny
 import transformers
+from echo import Echo
+from sequences import VOCABULARY
 
 from jaxft.data.chat import ChatFormat
 from jaxft.data.encode import Encoder
@@ -85,24 +87,24 @@ def test_smollm2s_stock_template():
 def test_closing_eos_is_trained_when_pad_equals_eos():
     chat = ChatFormat(tiny.make_tokenizer(None))
     assert chat.tokenizer.pad_token_id == chat.tokenizer.eos_token_id
-    corpus = Encoder(chat.tokenizer, 128, tiny.VOCABULARY).split(tiny.Echo(count=1), "train").corpus()
+    corpus = Encoder(chat.tokenizer, 128, VOCABULARY).split(Echo(count=1), "train").corpus()
     batch, _ = pack(corpus, [[[0]]], 128, 1)
     assert batch.target_token[batch.target_weight > 0][-1] == chat.tokenizer.eos_token_id
     assert batch.target_weight.sum() == 2
 
 
 def test_an_example_that_is_too_long_is_dropped_whole_and_counted():
-    encoder = Encoder(tiny.make_tokenizer(), 128, tiny.VOCABULARY)
-    lengths = sorted(len(ids) for ids, _ in encoder.split(tiny.Echo(count=5), "train").corpus())
+    encoder = Encoder(tiny.make_tokenizer(), 128, VOCABULARY)
+    lengths = sorted(len(ids) for ids, _ in encoder.split(Echo(count=5), "train").corpus())
     for _ in ("encoded", "from the cache"):
-        split = dataclasses.replace(encoder, max_length=lengths[2]).split(tiny.Echo(count=5), "train")
+        split = dataclasses.replace(encoder, max_length=lengths[2]).split(Echo(count=5), "train")
         assert [len(ids) for ids, _ in split.corpus()] == lengths[:3]
         assert split.notes == {f"dropped: longer than model.max_length={lengths[2]}": 2}
 
 
 def test_ids_outside_the_vocabulary_are_refused():
     with pytest.raises(UserError, match="only 10 tokens"):
-        Encoder(tiny.make_tokenizer(), 128, 10).split(tiny.Echo(), "train")
+        Encoder(tiny.make_tokenizer(), 128, 10).split(Echo(), "train")
 
 
 def test_a_template_that_prints_the_date_always_gets_the_same_one():
@@ -112,13 +114,13 @@ def test_a_template_that_prints_the_date_always_gets_the_same_one():
 
 
 def test_splits_with_one_fingerprint_are_cached_apart():
-    class Stamped(tiny.Echo):
+    class Stamped(Echo):
         metrics = ()
 
         def fingerprint(self, split):
             return "one file"
 
-    encoder = Encoder(tiny.make_tokenizer(), 64, tiny.VOCABULARY)
+    encoder = Encoder(tiny.make_tokenizer(), 64, VOCABULARY)
     assert [len(encoder.split(Stamped(), name).corpus()) for name in ("train", "validation")] == [12, 4]
 
 

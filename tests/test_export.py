@@ -7,13 +7,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from sequences import random_ids
 
 from jaxft.errors import UserError
 from jaxft.hf import tensors
 from jaxft.hf.merged import export_merged
 from jaxft.hf.peft import export_adapter
 
-IDS = tiny.random_ids(60)
+IDS = random_ids(60)
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
 

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import peft
 import pytest
+import runs
 import tiny
 import torch
+from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.data.plan import Packing
@@ -37,8 +39,8 @@ VARIANTS = {
     ),
     "phi with head norms": ("phi", {"qk_layernorm": True}),
 }
-PREFIX = [9, *tiny.random_ids(20)]
-SEQUENCES = [tiny.sequence(PREFIX + tiny.random_ids(count, count), 15) for count in (3, 25, 14)]
+PREFIX = [9, *random_ids(20)]
+SEQUENCES = [sequence(PREFIX + random_ids(count, count), 15) for count in (3, 25, 14)]
 IDS = SEQUENCES[1].ids.tolist()
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 
@@ -162,7 +164,7 @@ def test_an_adapter_that_cannot_be_honoured_is_refused(folders, tmp_path, option
 def test_the_family_comes_from_model_type_and_never_from_the_path(tmp_path):
     folder = tiny.save_model(tmp_path / "Llama-2-7b", "gpt_neox")
     assert tiny.make_job(folder).base.family is FAMILIES["gpt_neox"]
-    tiny.edit_json(folder / "config.json", model_type="gemma")
+    runs.edit_json(folder / "config.json", model_type="gemma")
     with pytest.raises(UserError, match=re.escape(", ".join(FAMILIES))):
         tiny.make_job(folder)
 

@@ -2,6 +2,7 @@ import pytest
 import tiny
 import tiny_t5
 import torch
+from sequences import VOCABULARY, random_ids, sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 from jaxft.config import TrainConfig
@@ -23,10 +24,10 @@ def torchs(model, **inputs):
 
 
 def test_a_decoders_count_is_torchs_without_masked_pairs_and_the_last_logits(llama):
-    ids = tiny.random_ids(50)
-    masked_pairs, last_logits = 12 * (50 * 49 // 2) * 32 * 2, 6 * tiny.VOCABULARY * 32
+    ids = random_ids(50)
+    masked_pairs, last_logits = 12 * (50 * 49 // 2) * 32 * 2, 6 * VOCABULARY * 32
     expected = torchs(tiny.load_torch(llama), input_ids=ids, labels=ids) - masked_pairs - last_logits
-    assert ours(llama, tiny.sequence(ids)) == pytest.approx(expected, rel=1e-3)
+    assert ours(llama, sequence(ids)) == pytest.approx(expected, rel=1e-3)
 
 
 def test_t5s_count_is_torchs_without_masked_pairs(tmp_path):

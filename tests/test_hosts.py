@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import signal
 import socket
 import sys
@@ -19,7 +20,7 @@ from jaxft.training import checkpoints
 
 HOST = """
 import atexit, json, os, sys, time
-import tiny
+import echo
 from jaxft import __main__, hosts
 from jaxft.data import stream
 from jaxft.hf import base_model, tensors
@@ -51,7 +52,7 @@ def record(original, self, *arguments):
         os.kill(os.getpid(), number)
         time.sleep(4)  # JAX looks for the signal once a second, and these steps take no time.
 
-wrap(tiny.Echo, "score", score), wrap(tensors.Stored, "read", read)
+wrap(echo.Echo, "score", score), wrap(tensors.Stored, "read", read)
 wrap(stream, "pack", pack), wrap(loop.Loop, "_record", record)
 atexit.register(lambda: open(report, "w").write(json.dumps(seen)))
 del sys.argv[1:4]
@@ -134,11 +135,9 @@ def test_hosts_split_the_weights_rows_and_scoring_and_only_the_first_speaks(pair
     assert all(0.5 <= each["read"] / weights < 0.51 for each in seen)
     assert (seen[0]["rows"], seen[1]["rows"]) == (24, 12)
     assert "2 processes" in first.stdout
-    said = [
-        line for line in first.stdout.splitlines() if line.startswith(("Attention", "echo", "step", "Took"))
-    ]
-    assert len(said) > 5  # Gloo prints on every process, so the second's output is not empty.
-    assert not [line for line in said if line[:10] in second.stdout]
+    # Gloo's threads print a line each on every process, and mix their pieces.
+    gloo = r"\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of connected peer ranks is :|[\d\s]"
+    assert not re.sub(gloo, "", second.stdout)
 
 
 def test_evaluate_on_two_processes_repeats_the_runs_scores(pair, tmp_path):

@@ -9,15 +9,17 @@ import runs
 import tiny
 import torch
 import transformers
+from sequences import random_ids, sequence
 
 from jaxft.errors import UserError
 from jaxft.job import Job
 from jaxft.training import checkpoints, passkey, state, step
+from jaxft.training.checkpoint_writer import CheckpointWriter
 from jaxft.training.optimizer import make_optimizer
 from jaxft.training.run_folder import RunFolder
 
 TOOLS = Path(__file__).parent.parent / "tools/convert_torch"
-RECORDS = [tiny.random_ids(length, length) for length in (128, 90, 20, 70, 128, 40)]
+RECORDS = [random_ids(length, length) for length in (128, 90, 20, 70, 128, 40)]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def test_the_export_runs_at_the_new_length_with_the_runs_perplexity_by_position(
     model, results = tiny.load_torch(tmp_path), runs.results(run)
     assert (model.config.max_position_embeddings, model.config.rope_parameters["rope_type"]) == (128, "yarn")
     for start, stop in ((0, 32), (32, 64), (64, 128), (0, 128)):
-        held_out = [tiny.sequence(ids[:stop], max(start, 1)) for ids in RECORDS[4:]]
+        held_out = [sequence(ids[:stop], max(start, 1)) for ids in RECORDS[4:]]
         name = "text/perplexity" + (f"/{start}-{stop - 1}" if stop - start < 128 else "")
         assert results[name] == pytest.approx(math.exp(tiny.torch_loss(model, held_out).item()), rel=1e-4)
 
@@ -111,14 +113,14 @@ def test_the_loss_scale_falls_on_overflow_rises_again_and_is_saved(base, tmp_pat
     optimizer, (trainable, frozen) = make_optimizer(job.config.optimizer), tiny.load_weights(job)
     current = state.initial_state(job.model, optimizer, trainable)._replace(loss_scale=np.float32(2**24))
     function, seen = step.make_step(job.model, optimizer), []
-    batch = tiny.microbatches(tiny.pack([tiny.sequence(RECORDS[2])], [[[0]]], 32, 1)[0])
+    batch = tiny.microbatches(tiny.pack([sequence(RECORDS[2])], [[[0]]], 32, 1)[0])
     for done in range(12):
         scale = float(current.loss_scale)
         current, metrics = function(current, frozen, batch, 1e-3, 0, done)
         seen.append((bool(metrics.applied), float(current.loss_scale) / scale))
     first = seen.index((True, 1))
     assert first > 0 and set(seen[:first]) == {(False, 0.5)} and seen[first + 1] == (True, 2)
-    with checkpoints.CheckpointWriter(tmp_path, job.config.checkpoint, checkpoints.History("")) as writer:
+    with CheckpointWriter(tmp_path, job.config.checkpoint, checkpoints.History("")) as writer:
         writer.save(current, checkpoints.History("", step=12))
     assert (
         checkpoints.read_state(tmp_path / "12", state.abstract_state(job.model, optimizer)).loss_scale

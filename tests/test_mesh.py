@@ -33,7 +33,9 @@ def trajectories(tmp_path_factory):
     """By adapter kind and mesh. The model has fewer key-value heads than the tensor axis has devices."""
     folder = tiny.save_model(tmp_path_factory.mktemp("wide"), hidden_size=64, num_attention_heads=8)
     started = {
-        kind: runs.start_python(ON_EIGHT_DEVICES, folder, kind, json.dumps(MESHES), JAX_NUM_CPU_DEVICES="8")
+        kind: runs.start_python(
+            ON_EIGHT_DEVICES, folder, kind, json.dumps(MESHES), with_torch=True, JAX_NUM_CPU_DEVICES="8"
+        )
         for kind in KINDS
     }
     found = {kind: {"one device": trajectory(folder, kind)} for kind in KINDS}

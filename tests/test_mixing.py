@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import runs
-import tiny
+from sequences import sequence
 from test_prefix import TWO_TASKS
 
 from jaxft.config import TrainConfig
@@ -20,7 +20,7 @@ NO_WEIGHTS = dict.fromkeys("abc")
 
 def make_stream(counts, has_own_prefixes=False, **train):
     """Each sequence's second token is its index."""
-    sequences = [tiny.sequence([5, index, *range(index % 7)]) for index in range(SIZES.sum())]
+    sequences = [sequence([5, index, *range(index % 7)]) for index in range(SIZES.sum())]
     mixture = Mixture(SIZES.tolist(), counts, has_own_prefixes)
     return Stream(sequences, Packing(64, 4), TrainConfig(**train), 0, mixture)
 

@@ -3,8 +3,10 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 import tiny
 import torch
+from sequences import random_ids, sequence
 
 from jaxft.adapters import partition
 from jaxft.data.pack import pack
@@ -23,7 +25,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ],
 )
 def test_logits_match_transformers(tmp_path, options):
-    folder, ids = tiny.save_model(tmp_path, **options), tiny.random_ids(100)
+    folder, ids = tiny.save_model(tmp_path, **options), random_ids(100)
     np.testing.assert_allclose(
         tiny.base_logits(folder, ids), tiny.torch_logits(tiny.load_torch(folder), ids), atol=1e-4
     )
@@ -40,7 +42,7 @@ def test_smollm2_logits_match_transformers():
 
 
 def test_bfloat16_is_as_close_to_float32_as_in_transformers(llama):
-    ids = tiny.random_ids(100)
+    ids = random_ids(100)
     exact = tiny.torch_logits(tiny.load_torch(llama), ids)
     theirs = tiny.load_torch(llama, torch.bfloat16)(torch.tensor([ids])).logits[0].detach().float().numpy()
     error = np.abs(tiny.base_logits(llama, ids, model__dtype="bfloat16") - exact).mean()
@@ -60,17 +62,15 @@ def test_rope_is_right_at_position_32767_in_bfloat16(llama):
 def test_changing_one_packed_example_leaves_the_others_logits_unchanged(llama):
     job = tiny.make_job(llama)
     trainable, frozen = tiny.load_weights(job)
-    prefix = tiny.random_ids(70)
+    prefix = random_ids(70)
 
     def logits(seed):
         middles = [
-            [4, *tiny.random_ids(40, 1)],
-            [5, *tiny.random_ids(40, seed)],
-            [6, *tiny.random_ids(40, 2)],
+            [4, *random_ids(40, 1)],
+            [5, *random_ids(40, seed)],
+            [6, *random_ids(40, 2)],
         ]
-        sequences = [
-            tiny.sequence(ids) for ids in (*(prefix + middle for middle in middles), tiny.random_ids(50, 3))
-        ]
+        sequences = [sequence(ids) for ids in (*(prefix + middle for middle in middles), random_ids(50, 3))]
         return tiny.batch_logits(
             job.model, trainable | frozen, pack(sequences, [[[0, 1, 2], [3]]], 256, 1)[0]
         )[0]
@@ -84,11 +84,11 @@ def test_changing_one_packed_example_leaves_the_others_logits_unchanged(llama):
     [
         (lambda f: tiny.edit_tensors(f, lambda t: t.pop("model.norm.weight")), "lacks .*model.norm.weight"),
         (lambda f: tiny.edit_tensors(f, lambda t: t.update(extra=torch.ones(1))), "unexpected .*extra"),
-        (lambda f: tiny.edit_json(f / "config.json", intermediate_size=64), r"has shape \(32, 48\)"),
-        (lambda f: tiny.edit_json(f / "config.json", model_type="mamba"), "'mamba' is not supported.*llama"),
-        (lambda f: tiny.edit_json(f / "config.json", hidden_act="tanh"), "hidden_act='tanh'.*silu"),
-        (lambda f: tiny.edit_json(f / "config.json", hidden_size=...), "lacks hidden_size"),
-        (lambda f: tiny.edit_json(f / "config.json", quantization_config={"bits": 4}), "quantization_config"),
+        (lambda f: runs.edit_json(f / "config.json", intermediate_size=64), r"has shape \(32, 48\)"),
+        (lambda f: runs.edit_json(f / "config.json", model_type="mamba"), "'mamba' is not supported.*llama"),
+        (lambda f: runs.edit_json(f / "config.json", hidden_act="tanh"), "hidden_act='tanh'.*silu"),
+        (lambda f: runs.edit_json(f / "config.json", hidden_size=...), "lacks hidden_size"),
+        (lambda f: runs.edit_json(f / "config.json", quantization_config={"bits": 4}), "quantization_config"),
         (
             lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:-9]),
             "truncated",
@@ -103,7 +103,7 @@ def test_a_model_that_cannot_be_honoured_is_refused(llama, tmp_path, damage, mes
 
 
 def test_a_stored_head_that_differs_wins_over_the_tie_flag(tmp_path):
-    folder, ids = tiny.save_model(tmp_path), tiny.random_ids(20)
+    folder, ids = tiny.save_model(tmp_path), random_ids(20)
     expected = tiny.torch_logits(tiny.load_torch(folder), ids)
-    tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
+    runs.edit_json(folder / "config.json", tie_word_embeddings=True)
     np.testing.assert_allclose(tiny.base_logits(folder, ids), expected, atol=1e-4)

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import tiny
+from sequences import random_family, random_ids, sequence
 
 from jaxft.config import TrainConfig
 from jaxft.data.corpus import Corpus, write_corpus
@@ -27,7 +27,7 @@ def predictions(batch):
 @pytest.mark.parametrize("seed", range(30))
 def test_rows_hold_exactly_the_examples_predictions(seed):
     generator = np.random.default_rng(seed)
-    sequences = tiny.random_family(generator, 25, alphabet=3)
+    sequences = random_family(generator, 25, alphabet=3)
     packing = Packing(int(generator.integers(24, 60)), int(generator.integers(1, 9)), (None, 1, 5)[seed % 3])
     planner = Planner(sequences, packing)
     rows = planner.shuffled(generator) if seed % 2 else planner.in_order()
@@ -40,7 +40,7 @@ def test_rows_hold_exactly_the_examples_predictions(seed):
 
 
 def test_a_shared_prefix_is_stored_once():
-    batch, ends = pack([tiny.sequence([1, 2, 4, 5], 2), tiny.sequence([1, 2, 3], 2)], [[[0, 1]]], 6, 1)
+    batch, ends = pack([sequence([1, 2, 4, 5], 2), sequence([1, 2, 3], 2)], [[[0, 1]]], 6, 1)
     assert batch.tokens[0].tolist() == [1, 2, 3, 4, 5, 0]
     assert batch.visible_until[0].tolist() == [5, 5, 3, 5, 5, 0]
     assert batch.target_index[0, :3].tolist() == [1, 1, 3]
@@ -48,9 +48,9 @@ def test_a_shared_prefix_is_stored_once():
 
 
 def test_groups_follow_the_long_prefixes_not_the_system_prompt_or_chance():
-    system, opening = tiny.random_ids(150, 100), tiny.random_ids(30, 101)
+    system, opening = random_ids(150, 100), random_ids(30, 101)
     sequences = [
-        tiny.sequence(system + tiny.random_ids(200, i % 3) + opening * (i < 6) + tiny.random_ids(20, 10 + i))
+        sequence(system + random_ids(200, i % 3) + opening * (i < 6) + random_ids(20, 10 + i))
         for i in range(60)
     ]
     groups = sorted(sorted(group) for group in sharing_groups(sequences, 8))
@@ -58,9 +58,7 @@ def test_groups_follow_the_long_prefixes_not_the_system_prompt_or_chance():
 
 
 def make_stream(seed=0, **train):
-    return Stream(
-        tiny.random_family(np.random.default_rng(0), 40), Packing(48, 4), TrainConfig(**train), seed
-    )
+    return Stream(random_family(np.random.default_rng(0), 40), Packing(48, 4), TrainConfig(**train), seed)
 
 
 def test_an_epoch_uses_each_example_once_and_no_step_mixes_epochs():
@@ -88,7 +86,7 @@ def test_rows_depend_on_the_seed_and_not_on_devices_or_microbatches():
 
 
 def test_a_corpus_reads_back_across_folders(tmp_path):
-    sequences = tiny.random_family(np.random.default_rng(0), 7)
+    sequences = random_family(np.random.default_rng(0), 7)
     for name, part in zip("abc", (sequences[:3], [], sequences[3:]), strict=True):
         (tmp_path / name).mkdir()
         write_corpus(tmp_path / name, part)

@@ -4,7 +4,7 @@ import shutil
 import jax
 import pytest
 import runs
-import tiny
+from echo import Echo
 
 from jaxft import cli, plan
 from jaxft.errors import UserError
@@ -32,7 +32,7 @@ def test_plan_shows_the_data_and_the_steps_of_the_run_without_weights(config, we
     keys = {"train__steps": None, "train__epochs": 2, "model__max_length": 52, "data__row_length": 128}
     plan.main(["--config", str(config), *runs.flags(model__name=weightless, mesh__tensor=4, **keys)])
     shown = capsys.readouterr().out
-    word = next(tiny.Echo().examples("train", None)).messages[1]["content"]
+    word = next(Echo().examples("train", None)).messages[1]["content"]
     assert f"once more: {word}<end>\n<s>assistant\n[[{word}<end>]]\n" in shown
     assert "8 examples; 4 dropped: longer than model.max_length=52" in shown
     assert re.search(r"trained tokens +2 +3 +4 +4 +23\b", shown)
@@ -61,7 +61,7 @@ def test_a_run_that_does_not_fit_exits_1_with_a_change_that_does(config, weightl
 
 
 def test_a_large_array_that_stays_replicated_is_reported(config, weightless):
-    tiny.edit_json(weightless / "config.json", vocab_size=300_001)
+    runs.edit_json(weightless / "config.json", vocab_size=300_001)
     keys = runs.flags(model__name=weightless, mesh__tensor=4)
     shown = runs.python(ON_A_STAND_IN, 1000, "--config", config, *keys, JAX_NUM_CPU_DEVICES="4").stdout
     (warning,) = [line for line in shown.splitlines() if "replicated" in line]

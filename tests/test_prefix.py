@@ -8,6 +8,8 @@ import runs
 import tiny
 import tiny_t5
 import torch
+from echo import Echo
+from sequences import random_ids, sequence
 from test_t5 import PAIRS, packed, torch_logits
 
 from jaxft import evaluate, export
@@ -16,13 +18,13 @@ from jaxft.errors import UserError
 from jaxft.hf.peft import export_adapter
 from jaxft.training.step import mean_loss_and_gradients
 
-SHARED = tiny.random_ids(12)
-SEQUENCES = [tiny.sequence(ids, 13) for ids in (SHARED + tiny.random_ids(n, n) for n in (4, 9, 6))]
+SHARED = random_ids(12)
+SEQUENCES = [sequence(ids, 13) for ids in (SHARED + random_ids(n, n) for n in (4, 9, 6))]
 PREFIX = {"adapter__kind": "prefix", "adapter__prefix_length": 5}
 TWO_TASKS = """
 def get_config(one=get_config):
     config = one()
-    config.tasks.other = task_config(tiny.Echo, count=6, held_out=7)
+    config.tasks.other = task_config(echo.Echo, count=6, held_out=7)
     return config
 """
 
@@ -84,7 +86,7 @@ def test_the_mlps_gradients_match_peft_and_its_prefix_loads_here(llama, tmp_path
             gradients[f"prefix.{name}"].reshape(parameter.shape), parameter.grad, atol=1e-5
         )
     reference.save_pretrained(tmp_path)
-    job, ids = tiny.make_job(llama, adapter__load_from=tmp_path), tiny.random_ids(9)
+    job, ids = tiny.make_job(llama, adapter__load_from=tmp_path), random_ids(9)
     found = tiny.jax_logits(job, job.initial_trainable() | frozen, ids)
     np.testing.assert_allclose(found, tiny.torch_logits(reference, ids), atol=1e-4)
 
@@ -139,7 +141,7 @@ def test_with_two_prefixes_each_tasks_outputs_are_those_of_its_prefix_alone(pref
     total = count = 0
     for name, size in (("echo", 12), ("other", 6)):
         job = tiny.make_job(folder / name)
-        sequences = list(job.encoder.split(tiny.Echo(count=size), "train").corpus())
+        sequences = list(job.encoder.split(Echo(count=size), "train").corpus())
         reference = peft.PeftModel.from_pretrained(tiny.load_torch(job.base.source.folder), folder / name)
         targets = sum(each.trained.sum() for each in sequences)
         with torch.no_grad():

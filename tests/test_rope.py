@@ -7,7 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+import runs
 import tiny
+from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.data.plan import Packing, Planner
@@ -17,7 +19,7 @@ from jaxft.families import FAMILIES
 from jaxft.hf.merged import export_merged
 from jaxft.hf.peft import export_adapter
 
-ORIGINAL, IDS = 32, tiny.random_ids(120)
+ORIGINAL, IDS = 32, random_ids(120)
 SHORT = {"max_position_embeddings": ORIGINAL, "hidden_size": 64}
 FACTORS = {"short_factor": [1 + i / 10 for i in range(8)], "long_factor": [1.0 + i for i in range(8)]}
 EXTENDED = {"max_position_embeddings": 128, "original_max_position_embeddings": ORIGINAL}
@@ -53,7 +55,7 @@ def short(tmp_path_factory):
 def with_settings(source, folder, name):
     keys, scaling = STORED[name]
     shutil.copytree(source, folder)
-    tiny.edit_json(folder / "config.json", rope_parameters=..., rope_scaling=scaling, **keys)
+    runs.edit_json(folder / "config.json", rope_parameters=..., rope_scaling=scaling, **keys)
     return folder
 
 
@@ -139,7 +141,7 @@ def test_types_that_depend_on_length_match_for_each_example_packed_and_decoded(t
     folder = with_settings(tiny.save_model(tmp_path / "plain", family, **SHORT), tmp_path / "scaled", name)
     job = tiny.make_job(folder, adapter__kind="none", data__row_length=256)
     weights, prompts = job.initial_trainable(), [IDS[:length] for length in (10, 27, 32, 33, 60)]
-    sequences = [tiny.sequence(ids) for ids in prompts]
+    sequences = [sequence(ids) for ids in prompts]
     batch, (ends,) = pack(sequences, Planner(sequences, job.packing).in_order(), 256, 1)
     logits = tiny.batch_logits(job.model, weights, batch)[0]
     answers = Generator(job.model, Packing(256, 8), 12, ())(weights, prompts)

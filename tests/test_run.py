@@ -1,26 +1,21 @@
 import json
 import logging
 import shutil
-import signal
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 import runs
 import tiny
 import transformers
+from echo import Echo
 from runs import LONG
+from sequences import sequence
 
 from jaxft import evaluate, export, train
 from jaxft.errors import UserError
 from jaxft.training import checkpoints, evaluation
 from jaxft.training.run_folder import RunFolder
-
-
-@pytest.fixture
-def copy(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "copy")
 
 
 def test_a_run_leaves_its_folder_as_documented(unbroken):
@@ -42,12 +37,12 @@ def test_the_export_gives_the_runs_loss_and_predictions_in_transformers(unbroken
     tokenizer = transformers.AutoTokenizer.from_pretrained(unbroken / "export")
     lines = (unbroken / f"predictions/echo-{results['step']}.jsonl").read_text().splitlines()
     sequences = []
-    for example, line in zip(tiny.Echo().examples("validation", None), lines, strict=True):
+    for example, line in zip(Echo().examples("validation", None), lines, strict=True):
         prompt = tokenizer.apply_chat_template(example.messages[:1], add_generation_prompt=True)["input_ids"]
         answer = tiny.torch_greedy(model, prompt, 6, model.generation_config.eos_token_id)
         assert tokenizer.decode(answer) == json.loads(line)["prediction"]
         sequences.append(
-            tiny.sequence(tokenizer.apply_chat_template(example.messages)["input_ids"][:-1], len(prompt))
+            sequence(tokenizer.apply_chat_template(example.messages)["input_ids"][:-1], len(prompt))
         )
     assert tiny.torch_loss(model, sequences).item() == pytest.approx(results["echo/loss"], abs=1e-4)
 
@@ -57,74 +52,6 @@ def test_a_lora_checkpoint_holds_no_base_weights(unbroken):
         names = json.loads((unbroken / "checkpoints/12" / item / "_METADATA").read_text())["tree_metadata"]
         assert any("layers.attention.query.lora_a" in name for name in names)
         assert not any("weight" in name for name in names)
-
-
-KILL = """
-import os, signal, sys
-from jaxft import train
-from jaxft.training import checkpoints, loop
-record = loop.Loop._record
-def record_or_die(self, *arguments):
-    record(self, *arguments)
-    if self.history.step == int(sys.argv[1]):
-        os.kill(os.getpid(), signal.SIGKILL)
-loop.Loop._record = record_or_die
-train.main(sys.argv[2:])
-"""
-
-
-def test_killed_in_the_middle_of_epoch_2_a_run_goes_on_as_if_unbroken(config, unbroken, tmp_path, capsys):
-    seen = np.cumsum([line["train/examples"] for line in runs.log(unbroken) if "train/loss" in line])
-    last = int(np.searchsorted(seen, 24)) + 1
-    assert seen[last - 3] >= 12 and seen[last - 1] == 24 and seen[last - 2] > 12
-    killed = runs.python(KILL, last + 1, "--config", config, *runs.flags(output_dir=tmp_path, **LONG))
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
-    shutil.rmtree(
-        tmp_path / f"checkpoints/{last}", ignore_errors=True
-    )  # It may or may not have been committed.
-    runs.train(config, tmp_path, **LONG)
-    assert f"checkpoints/{last - 1}\n" in capsys.readouterr().out
-    assert runs.log(tmp_path) == runs.log(unbroken)
-    assert runs.contents(tmp_path / "export") == runs.contents(unbroken / "export")
-
-
-SIGNAL = """
-import os, sys
-from jaxft import cli, train
-from jaxft.training import loop
-number, method, step = sys.argv[1:4]
-original = getattr(loop.Loop, method)
-def signalled(self, *arguments):
-    if self.history.step == int(step):
-        os.kill(os.getpid(), int(number))
-    original(self, *arguments)
-setattr(loop.Loop, method, signalled)
-cli.run(train.main, sys.argv[4:])
-"""
-
-
-@pytest.mark.parametrize(
-    ("number", "during", "saved"),
-    [
-        (signal.SIGTERM, ("_record", 4), 6),
-        (signal.SIGINT, ("_record", 0), 2),
-        (signal.SIGTERM, ("_evaluate", 12), 12),
-    ],
-)
-def test_a_signal_saves_the_running_step_and_the_run_goes_on_as_if_unbroken(
-    config, unbroken, tmp_path, number, during, saved
-):
-    keys = LONG | {"checkpoint__every": 0}
-    stopped = runs.python(
-        SIGNAL, int(number), *during, "--config", config, *runs.flags(output_dir=tmp_path, **keys)
-    )
-    assert (stopped.returncode, stopped.stderr) == (128 + number, "interrupted\n")
-    assert checkpoints.saved_steps(tmp_path / "checkpoints")[-1] == saved
-    assert "train/loss" in runs.log(tmp_path)[-1]
-    runs.train(config, tmp_path, **keys)
-    assert runs.log(tmp_path) == runs.log(unbroken)
-    assert runs.results(tmp_path)["echo/loss"] == runs.results(unbroken)["echo/loss"]
-    tiny.assert_identical(tiny.stored(tmp_path / "export"), tiny.stored(unbroken / "export"))
 
 
 def test_patience_survives_a_resume(config, tmp_path, monkeypatch):
@@ -232,12 +159,6 @@ def test_resume_from_another_runs_checkpoint(config, unbroken, tmp_path):
     assert runs.log(tmp_path) == runs.log(unbroken)[-2:]
 
 
-def test_a_damaged_checkpoint_is_named(config, copy):
-    shutil.rmtree(copy / "checkpoints/12/trainable")
-    with pytest.raises(UserError, match=r"checkpoints/12 is damaged.*resume_from"):
-        runs.train(config, copy, **LONG | {"train__steps": 13})
-
-
 def test_a_folder_that_holds_no_run_is_refused_and_overwrite_deletes_only_jaxfts_files(
     config, copy, tmp_path
 ):
@@ -257,19 +178,6 @@ def test_a_folder_that_holds_no_run_is_refused_and_overwrite_deletes_only_jaxfts
 def test_a_second_live_run_is_refused(config, copy):
     with RunFolder(copy).locked(), pytest.raises(UserError, match="Another process"):
         runs.train(config, copy, **LONG)
-
-
-def test_a_newer_format_is_refused(copy, tmp_path):
-    tiny.edit_json(copy / "config.json", format_version=2)
-    with pytest.raises(UserError, match="format version 2"):
-        export.main(["--run", str(copy), "--out", str(tmp_path / "out")])
-
-
-def test_a_loss_that_stays_non_finite_stops_the_run(config, llama, tmp_path):
-    model = shutil.copytree(llama, tmp_path / "model")
-    tiny.edit_tensors(model, lambda tensors: tensors["model.norm.weight"].fill_(np.inf))
-    with pytest.raises(UserError, match=r"16 steps in a row, up to step 16 \(training examples"):
-        runs.train(config, tmp_path / "run", model__name=model, train__steps=30)
 
 
 def test_export_and_evaluate_commands_repeat_the_runs_results(unbroken, copy, config, tmp_path):

@@ -9,6 +9,8 @@ import tiny
 import tiny_t5
 import torch
 import transformers
+from echo import Echo
+from sequences import random_ids
 
 from jaxft import evaluate
 from jaxft.decoding import generator
@@ -16,7 +18,7 @@ from jaxft.decoding.sampling import Sampling, nucleus
 from jaxft.errors import UserError
 from jaxft.models.decoder import Decoder
 
-PROMPTS = [[*tiny.random_ids(20), *tiny.random_ids(3 + number, number + 1)] for number in range(5)]
+PROMPTS = [[*random_ids(20), *random_ids(3 + number, number + 1)] for number in range(5)]
 WARM = {"evaluation__temperature": 0.8, "evaluation__top_p": 0.9, "evaluation__samples": 6}
 
 
@@ -82,7 +84,7 @@ def test_voting_prefills_no_more_tokens_than_greedy_decoding(llama, monkeypatch)
 
 
 def test_evaluation_predicts_the_tasks_vote(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiny.Echo, "vote", lambda self, example, answers: max(answers))
+    monkeypatch.setattr(Echo, "vote", lambda self, example, answers: max(answers))
     evaluate.main(["--run", str(unbroken), *runs.flags(output_dir=tmp_path, **WARM)])
     (file,) = (tmp_path / "predictions").iterdir()
     lines = [json.loads(line) for line in file.read_text().splitlines()]

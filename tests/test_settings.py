@@ -1,5 +1,4 @@
 import json
-import runpy
 import subprocess
 import sys
 
@@ -60,7 +59,7 @@ def test_a_config_survives_json(source):
 
 def test_a_task_defined_in_a_config_file_survives_json(tmp_path):
     path = runs.write_config(tmp_path, "model")
-    path.write_text(path.read_text().replace("tiny.Echo", "Mine") + "\nclass Mine(tiny.Echo):\n    pass\n")
+    path.write_text(path.read_text().replace("echo.Echo", "Mine") + "\nclass Mine(echo.Echo):\n    pass\n")
     stored = settings.to_json(load(source=str(path)))
     assert type(settings.resolve(stored).tasks["echo"]).__name__ == "Mine"
 
@@ -70,8 +69,3 @@ def test_a_mistake_exits_2_without_a_traceback():
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 2
     assert finished.stderr.startswith("error: The bird recipe has no variant 'huge'")
-
-
-def test_the_documented_keys_are_the_schemas():
-    script = runpy.run_path("scripts/write_config_doc.py")
-    assert script["PAGE"].read_text() == script["page"](), "run scripts/write_config_doc.py"

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from sequences import VOCABULARY, random_family, random_ids, sequence
 
 from jaxft.adapters import lora
 from jaxft.data.pack import pack
@@ -67,7 +68,7 @@ def test_ten_optimizer_steps_match_transformers_and_peft(llama, tmp_path, keys):
     schedule = transformers.get_scheduler(name, theirs, num_warmup_steps=2, num_training_steps=10)
     optimizer = make_optimizer(config)
     step, current = make_step(job.model, optimizer), state.initial_state(job.model, optimizer, trainable)
-    sequences = tiny.random_family(np.random.default_rng(0), 6)
+    sequences = random_family(np.random.default_rng(0), 6)
     parts, differences, losses = tiny.microbatches(batch_of(sequences, Packing(48, 4), 4), 2), [], []
     for done in range(10):
         current, metrics = step(current, frozen, parts, learning_rate(config, done, 10), 0, done)
@@ -91,7 +92,7 @@ def gradients(request, llama):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_tree_flat_and_no_packing_give_the_same_loss_and_gradients(gradients, seed):
-    sequences = tiny.random_family(np.random.default_rng(seed), 8, longest=150)
+    sequences = random_family(np.random.default_rng(seed), 8, longest=150)
     tree, flat, none = (batch_of(sequences, Packing(300, *sizes), 8) for sizes in ((8,), (1,), (1, 1)))
     assert (tree.visible_until > 0).sum() < (flat.visible_until > 0).sum()
     expected = gradients(tiny.microbatches(none))
@@ -100,9 +101,7 @@ def test_tree_flat_and_no_packing_give_the_same_loss_and_gradients(gradients, se
 
 
 def unequal_batch():
-    sequences = [
-        tiny.sequence(tiny.random_ids(300, i), 300 - count) for i, count in enumerate((1, 290, 2, 40))
-    ]
+    sequences = [sequence(random_ids(300, i), 300 - count) for i, count in enumerate((1, 290, 2, 40))]
     return sequences, pack(sequences, [[[i]] for i in range(4)], 300, 4)[0]
 
 
@@ -138,8 +137,8 @@ def test_dropout_is_independent_between_neighbours_and_between_keys():
 def test_dropout_has_its_rate_and_keeps_the_mean(llama):
     job = tiny.make_job(llama, adapter__dropout=0.25, adapter__targets="lm_head", adapter__rank=32)
     trainable, frozen = tiny.load_weights(job)
-    identity = {"head.lora_a": np.eye(32), "head.lora_b": np.eye(tiny.VOCABULARY, 32)}
-    weights = trainable | frozen | identity | {"embedding.weight": np.zeros((tiny.VOCABULARY, 32))}
+    identity = {"head.lora_a": np.eye(32), "head.lora_b": np.eye(VOCABULARY, 32)}
+    weights = trainable | frozen | identity | {"embedding.weight": np.zeros((VOCABULARY, 32))}
     head = job.model.bind(jax.tree.map(jax.numpy.asarray, weights)).head
     passed = np.asarray(head(np.ones((2, 500, 32), np.float32), jax.random.split(KEY)))[..., :32]
     np.testing.assert_allclose(np.unique(passed), [0, 1 / 0.75], rtol=1e-6)

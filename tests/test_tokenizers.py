@@ -11,6 +11,7 @@ import pytest
 import sentencepiece
 import tiny
 import transformers
+from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.errors import UserError
@@ -22,7 +23,7 @@ from jaxft.training.step import mean_loss_and_gradients
 
 KNOWN = len(tiny.make_tokenizer())
 ADDED = {"model__pad_token": "[PAD]", "model__special_tokens": "<sql>,</sql>,<end>"}
-IDS = [KNOWN + 1, *tiny.random_ids(20), KNOWN + 2, 5, KNOWN]
+IDS = [KNOWN + 1, *random_ids(20), KNOWN + 2, 5, KNOWN]
 IDS = [token % KNOWN if 0 < index < 21 else token for index, token in enumerate(IDS)]
 
 
@@ -39,7 +40,7 @@ def test_added_tokens_train_and_survive_both_exports_and_a_reload(tmp_path, fami
     base = tiny.save_model(tmp_path / "base", family, **options)
     job = tiny.make_job(base, adapter__kind=kind, **ADDED)
     start, frozen = tiny.load_weights(job)
-    batch = tiny.microbatches(pack([tiny.sequence(IDS)], [[[0]]], 32, 1)[0])
+    batch = tiny.microbatches(pack([sequence(IDS)], [[[0]]], 32, 1)[0])
     _, gradients = jax.jit(functools.partial(mean_loss_and_gradients, job.model))(
         start, frozen, batch, jax.random.key(0)
     )

@@ -1,9 +1,6 @@
 """Tiny transformers models with every tensor randomised, and jaxft's view of them."""
 
-import dataclasses
-import json
 import string
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,12 +8,11 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from sequences import VOCABULARY, sequence
 
 from jaxft import settings
-from jaxft.data.corpus import TokenSequence
 from jaxft.data.pack import pack
 from jaxft.job import Job
-from jaxft.tasks import Example, Score, Task
 from jaxft.training import state
 
 torch.set_num_threads(1)  # Threads only slow a tiny model down.
@@ -25,7 +21,6 @@ CHATML = (
     "{% for m in messages %}{{ '<s>' + m.role + '\n' + m.content + '<end>' + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<s>assistant\n' }}{% endif %}"
 )
-VOCABULARY = 112
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -80,11 +75,6 @@ def load_torch(folder, dtype=torch.float32):
     return model.eval()
 
 
-def edit_json(path, **changes):
-    values = json.loads(Path(path).read_text()) | changes
-    Path(path).write_text(json.dumps({name: value for name, value in values.items() if value is not ...}))
-
-
 def edit_tensors(folder, edit):
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     edit(tensors)
@@ -122,26 +112,6 @@ def load_weights(job, *, random_adapter=True):
             for path, value in trainable.items()
         }
     return trainable, state.load_frozen(job.base, job.model)
-
-
-def sequence(ids, trained_from=1):
-    return TokenSequence(np.array(ids, np.int32), np.arange(len(ids)) >= trained_from)
-
-
-def random_ids(length, seed=0):
-    return np.random.default_rng(seed).integers(4, VOCABULARY, length).tolist()
-
-
-def random_family(generator, count, longest=24, alphabet=VOCABULARY):
-    """Sequences that branch off each other anywhere, among them duplicates and prefixes of one another."""
-    sequences = []
-    for _ in range(count):
-        parent = sequences[generator.integers(len(sequences))].ids.tolist() if sequences else []
-        ids = parent[: generator.integers(len(parent) + 1)] if generator.random() < 0.8 else parent
-        extra = generator.integers(longest - len(ids) + 1) if generator.random() < 0.8 else 0
-        ids = ids + generator.integers(0, alphabet, max(extra, 2 - len(ids))).tolist()
-        sequences.append(sequence(ids, generator.integers(1, len(ids))))
-    return sequences
 
 
 def batch_logits(model, weights, batch):
@@ -198,23 +168,3 @@ def base_logits(folder, ids, **keys):
 
 def microbatches(batch, count=1):
     return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch)
-
-
-@dataclasses.dataclass(kw_only=True)
-class Echo(Task):
-    """Repeat a word."""
-
-    count: int = 12
-    held_out: int = 4
-    metrics = ("exact",)
-
-    def examples(self, split, context):
-        for number in {"train": range(self.count), "validation": range(100, 100 + self.held_out)}.get(
-            split, ()
-        ):
-            word = "".join(np.random.default_rng(number).choice(list("abc"), 1 + number % 5))
-            turns = [("user", f"Say this word once more: {word}"), ("assistant", word)]
-            yield Example([{"role": role, "content": text} for role, text in turns], {"number": number})
-
-    def score(self, example, prediction):
-        return Score({"exact": 100.0 * (prediction == example.messages[-1]["content"])})

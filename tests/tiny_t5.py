@@ -6,6 +6,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from sequences import VOCABULARY, random_ids
 
 from jaxft.data.corpus import TokenSequence
 
@@ -14,7 +15,7 @@ VERSIONS = {"1.0": {}, "1.1": {"feed_forward_proj": "gated-gelu", "tie_word_embe
 
 
 def save_model(folder, version="1.0", **options):
-    shape = {"vocab_size": tiny.VOCABULARY, "d_model": 32, "d_kv": 12, "d_ff": 48, "num_heads": 4}
+    shape = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 12, "d_ff": 48, "num_heads": 4}
     shape |= {"num_layers": 3, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": START}
     shape |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
     config = transformers.T5Config(**shape | VERSIONS[version] | options)
@@ -33,7 +34,7 @@ def load_torch(folder):
 
 def pairs(*lengths):
     return [
-        ([*tiny.random_ids(source, seed), EOS], [*tiny.random_ids(answer, seed + 50), EOS])
+        ([*random_ids(source, seed), EOS], [*random_ids(answer, seed + 50), EOS])
         for seed, (source, answer) in enumerate(lengths)
     ]
 

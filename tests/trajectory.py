@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import tiny
+from sequences import random_family
 
 from jaxft import sharding
 from jaxft.config import TrainConfig
@@ -28,7 +29,7 @@ def trajectory(folder, kind, **mesh):
     trainable, frozen = tiny.load_weights(job)
     current, step = state.initial_state(model, optimizer, trainable), make_step(model, optimizer)
     generator, devices = np.random.default_rng(0), model.runtime.mesh
-    sequences = [each for _ in range(40) for each in tiny.random_family(generator, 6, longest=60)]
+    sequences = [each for _ in range(40) for each in random_family(generator, 6, longest=60)]
     stream = Stream(sequences, Packing(128, 4), TrainConfig(rows_per_step=8), seed=0)
     losses = []
     for done in range(5):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxft import storage
+from jaxft import cache, storage
 from jaxft.data.chat import ChatFormat, adds_bos, token_ids
 from jaxft.data.corpus import Corpus, TokenSequence, write_corpus
 from jaxft.data.pairs import PairFormat
@@ -79,7 +79,7 @@ class Encoder:
             examples, contents = itertools.islice(examples, limit), [name, repr(task), contents]
         # What is counted from here on is counted only once, so it is cached too.
         notes = context.notes.copy()
-        folder = storage.cache_folder("tokens") / storage.digest(
+        folder = cache.cache_folder("tokens") / cache.digest(
             [self._identity, type(task).__name__, limit, contents]
         )
         if not folder.exists():
@@ -97,7 +97,7 @@ class Encoder:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         limits = [_ENCODING, self.max_length, self.vocabulary, adds_bos(tokenizer), self.start_token]
-        return storage.digest([limits, rules, tokenizer.special_tokens_map, self.chat.template])
+        return cache.digest([limits, rules, tokenizer.special_tokens_map, self.chat.template])
 
     def _sequences(
         self, examples: Iterable[Example | Tokens], notes: Counter[str], kinds: set[bool]

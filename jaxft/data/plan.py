@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from jaxft.config import DataConfig
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.sharing import common_prefix, sharing_groups, sort_key
 
@@ -28,6 +29,13 @@ class Packing:
     """The most sequences in a row."""
     trims_targets: bool = False
     """Whether the model's work grows with the length of the list of targets."""
+
+    @classmethod
+    def of(cls, config: DataConfig, row_length: int, *, can_share: bool = True) -> "Packing":
+        shares = can_share and config.packing == "tree"
+        return cls(
+            row_length, config.max_examples_per_tree if shares else 1, 1 if config.packing == "none" else None
+        )
 
 
 class Planner:

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from jaxft.errors import UserError
+from jaxft.errors import UserError, disk_problem
 
 _SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
@@ -56,8 +56,10 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         fix = "Check the spelling; for a private model run `hf auth login`."
         raise UserError(f"model.name={name} is neither a folder nor a model on the Hub. {fix}") from error
-    except OSError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+    except Exception as error:  # The HTTP client's and the storage client's errors share no base.
+        if not isinstance(error, errors.LocalEntryNotFoundError) and (problem := disk_problem(error)):
+            raise UserError(f"Cannot download {name} into HF_HOME: {problem}.") from error
+        cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
         fix = "Check the name, the network and HF_HUB_OFFLINE, or give a folder."
         raise UserError(
             f"model.name={name} is not in the cache and cannot be fetched ({cause}). {fix}"

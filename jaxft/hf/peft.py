@@ -44,6 +44,14 @@ def peft_names(base: BaseModel, path: str) -> list[str]:
     return [f"{_PREFIX}{name}.{leaf}" for name in names]
 
 
+def peft_arrays(base: BaseModel, trainable: Weights, dtype: str = "float32") -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for path, value in trainable.items():
+        value = np.asarray(sharding.gather(value)).astype(jnp.dtype(dtype))
+        arrays |= dict(zip(peft_names(base, path), value if is_stacked(path) else [value], strict=True))
+    return arrays
+
+
 def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -> None:
     """Without `dtype` the adapter stays float32, as it was trained. Every host must call it."""
     base, lora = tuned.base, tuned.lora
@@ -52,10 +60,7 @@ def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -
         return
     if lora is None:
         raise UserError("This run tuned all weights, so it has no adapter. Use --format merged.")
-    arrays: dict[str, np.ndarray] = {}
-    for path, value in tuned.trainable.items():
-        value = np.asarray(sharding.gather(value)).astype(jnp.dtype(dtype or "float32"))
-        arrays |= dict(zip(peft_names(base, path), value if is_stacked(path) else [value], strict=True))
+    arrays = peft_arrays(base, tuned.trainable, dtype or "float32")
     if not hosts.is_first():
         return
     config: dict[str, Any] = {

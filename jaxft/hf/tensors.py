@@ -89,7 +89,7 @@ def list_folder(folder: Path) -> dict[str, Stored]:
     if not (folder / _INDEX).exists():
         raise UserError(
             f"{folder} holds neither {_SINGLE} nor {_INDEX}. jaxft never unpickles .bin weights: "
-            "convert them with tools/convert_torch/from_torch.py."
+            "convert them with tools/convert_torch/from_torch.py in jaxft's source."
         )
     index = storage.read_json(folder / _INDEX)
     files = index.get("weight_map") if isinstance(index, dict) else None

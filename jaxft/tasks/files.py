@@ -1,9 +1,7 @@
 """Reads users' text files, however their editor or spreadsheet saved them."""
 
 import codecs
-import csv
 import functools
-import io
 import json
 import math
 import re
@@ -112,24 +110,3 @@ def value_text(value: Any) -> str:
     text = str(value).lower() if isinstance(value, bool) else str(value)
     # A lone surrogate is valid JSON, but no tokenizer takes it.
     return text.encode(errors="replace").decode()
-
-
-def read_table(path: Path, required: str) -> list[dict[str, str]]:
-    """The rows under the first row that has the heading `required`, keyed by heading in snake case.
-
-    The delimiter is whichever one splits that row best.
-    """
-    text = read_text(path)
-    best: list[list[str]] = []
-    for delimiter in ",;\t|":
-        try:
-            rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
-        except csv.Error:
-            continue
-        start = next((index for index, row in enumerate(rows) if required in map(snake_case, row)), None)
-        if start is not None and (not best or len(rows[start]) > len(best[0])):
-            best = rows[start:]
-    if not best:
-        raise UserError(f"{path} is not a table with a column called {required}. Give it a header row.")
-    headings = [snake_case(cell) for cell in best[0]]
-    return [dict(zip(headings, row, strict=False)) for row in best[1:] if any(map(str.strip, row))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxft import storage
+from jaxft import cache
 from jaxft.errors import UserError
 from jaxft.tasks import files, tables
 
@@ -57,7 +57,7 @@ class Reader:
         chosen = _choose(setting, self._files(setting, path), split)
         if chosen is None:
             return None
-        stamps = [storage.file_stamp(file) for file in chosen]
+        stamps = [cache.file_stamp(file) for file in chosen]
         if chosen[0].suffix.lower() == ".txt":
             return Source(name, stamps, text_files=tuple(chosen))
         return Source(
@@ -116,7 +116,7 @@ def _dataset(key: str, name: str, split: str | None, load: Callable[[Any], Any])
     chosen = _choose(f"{key}={name}", data if isinstance(data, Mapping) else {"train": data}, split)
     if chosen is None:
         return None
-    stamps = [storage.file_stamp(Path(file["filename"])) for file in chosen.cache_files]
+    stamps = [cache.file_stamp(Path(file["filename"])) for file in chosen.cache_files]
     return Source(
         name,
         [chosen._fingerprint, stamps],

@@ -12,7 +12,7 @@ from jaxft.tasks.json_records import read_json_records
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 
 # Far above any context length, and far below what would exhaust the tokenizer's memory or Python's stack.
-_MOST_CHARACTERS = 2**24
+MOST_CHARACTERS = 2**24
 _DEEPEST = 64
 
 
@@ -53,8 +53,8 @@ def check_limits(place: str, value: Any) -> None:
     level, size = [value], 0
     for _ in range(_DEEPEST + 1):
         size += sum(len(each) if isinstance(each, str) else 1 for each in level)
-        if size > _MOST_CHARACTERS:
-            raise UserError(f"{place} holds more than {_MOST_CHARACTERS:,} characters. Split or remove it.")
+        if size > MOST_CHARACTERS:
+            raise UserError(f"{place} holds more than {MOST_CHARACTERS:,} characters. Split or remove it.")
         nested = (each for each in level if isinstance(each, Mapping | list | tuple))
         level = [inner for each in nested for inner in (each.values() if isinstance(each, Mapping) else each)]
         if not level:
@@ -83,5 +83,5 @@ def _parquet(path: Path) -> Iterator[files.Record]:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = file.iter_batches(64)
             yield from arrow_records(path, (row for batch in batches for row in batch.to_pylist()))
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error

@@ -1,20 +1,22 @@
-"""Orbax checkpoints, keyed by plain paths and written in the background.
+"""The Orbax checkpoints in a folder, keyed by plain paths.
 
 `checkpoints/STEP/` holds `trainable` (`layers.attention.query.lora_a`, ...), `optimizer`
-(`mu.layers.attention.query.lora_a`, `count`, `loss_scale`, ...) and `history`.
+(`mu.layers.attention.query.lora_a`, `count`, `loss_scale`, ...), `history` and `checksums`.
 """
 
-import copy
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxft import hosts, storage
+from jaxft import storage
 from jaxft.config import CheckpointConfig
-from jaxft.errors import UserError
+from jaxft.errors import UserError, disk_problem, is_out_of_memory
 from jaxft.models.base import Weights
 from jaxft.storage import Place
 from jaxft.training.history import History
@@ -46,21 +48,28 @@ def choose_step(folder: Place, choice: str) -> int:
 
 
 def read_history(checkpoint: Place) -> History:
-    return History.from_json(
-        _restore(checkpoint / "history", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())
-    )
+    with _reading(checkpoint):
+        history = History.from_json(_restore_json(checkpoint / "history"))
+        if checkpoint.name.isdecimal() and int(checkpoint.name) != history.step:
+            raise ValueError(f"its history is that of step {history.step}")
+        return history
 
 
 def read_trainable(checkpoint: Place, abstract: Weights) -> Weights:
-    return _restore_arrays(checkpoint / "trainable", abstract)
+    return _restore_arrays(checkpoint, "trainable", abstract)
 
 
 def read_state(checkpoint: Place, abstract: State) -> State:
     rest = abstract._replace(trainable={})
-    names = _by_plain_name(rest)
-    arrays = _restore_arrays(checkpoint / "optimizer", names)
+    names = by_plain_name(rest)
+    arrays = _restore_arrays(checkpoint, "optimizer", names)
     state = jax.tree.unflatten(jax.tree.structure(rest), [arrays[name] for name in names])
     return state._replace(trainable=read_trainable(checkpoint, abstract.trainable))
+
+
+def unfinished(folder: Place) -> list[Place]:
+    """The files of saves that were cut short."""
+    return [*folder.glob("*.orbax-checkpoint-tmp*"), *folder.glob("*/history/.*.partial")]
 
 
 def remove(checkpoint: Place) -> None:
@@ -85,49 +94,7 @@ def prune(folder: Place, history: History, config: CheckpointConfig) -> None:
             remove(path)
 
 
-class CheckpointWriter:
-    """Every host uses it, as a context manager: leaving it waits until the last checkpoint is committed."""
-
-    def __init__(self, folder: Place, config: CheckpointConfig, history: History) -> None:
-        """`history` is that of the latest checkpoint."""
-        self._folder, self._config, self._history = folder, config, copy.deepcopy(history)
-        protocol = ocp.path.atomicity.CommitFileTemporaryPath if storage.is_bucket(folder) else None
-        handler = ocp.CompositeCheckpointHandler(
-            composite_options=ocp.CompositeOptions(temporary_path_class=protocol)
-        )
-        self._checkpointer = ocp.AsyncCheckpointer(handler, temporary_path_class=protocol)
-
-    def save(self, state: State, history: History) -> None:
-        self._settle()
-        self._history = copy.deepcopy(history)
-        items = ocp.args.Composite(
-            trainable=ocp.args.StandardSave(state.trainable),
-            optimizer=ocp.args.StandardSave(_by_plain_name(state._replace(trainable={}))),
-            history=ocp.args.JsonSave(history.to_json()),
-        )
-        self._checkpointer.save((self._folder / str(history.step)).resolve(), args=items)
-
-    def add_scores(self, history: History) -> None:
-        """A step is saved before it is evaluated, so that a preemption then loses no training."""
-        self._checkpointer.wait_until_finished()
-        path = self._folder / str(history.step) / "history" / "metadata"
-        hosts.on_first(lambda: storage.write_json(path, history.to_json()) if path.exists() else None)
-        self._history = copy.deepcopy(history)
-
-    def _settle(self) -> None:
-        self._checkpointer.wait_until_finished()
-        hosts.on_first(lambda: prune(self._folder, self._history, self._config))
-
-    def __enter__(self) -> "CheckpointWriter":
-        return self
-
-    def __exit__(self, error: type | None, *_: object) -> None:
-        if error is None:  # Otherwise the other hosts may not be here.
-            self._settle()
-        self._checkpointer.close()
-
-
-def _by_plain_name(state: State) -> dict[str, Any]:
+def by_plain_name(state: State) -> dict[str, Any]:
     """Leaves out each transform's place in Optax's chain, which changes with clipping and weight decay."""
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
@@ -136,16 +103,51 @@ def _by_plain_name(state: State) -> dict[str, Any]:
     return named
 
 
-def _restore_arrays(folder: Place, abstract: dict[str, Any]) -> dict[str, Any]:
-    return _restore(folder, ocp.StandardCheckpointHandler(), ocp.args.StandardRestore(abstract))
+@jax.jit
+def _bit_sums(arrays: Weights) -> Weights:
+    return {
+        name: jax.lax.bitcast_convert_type(a, jnp.uint32).sum(dtype=jnp.uint32) for name, a in arrays.items()
+    }
 
 
-def _restore(folder: Place, handler: Any, arguments: Any) -> Any:
+def checksums(arrays: Weights) -> dict[str, int]:
+    """Each array's bits, summed modulo 2**32, alike on any mesh. TensorStore misses flipped bits."""
+    return {name: int(total) for name, total in jax.device_get(_bit_sums(arrays)).items()}
+
+
+def _restore_json(folder: Place) -> Any:
+    return ocp.JsonCheckpointHandler().restore(epath.Path(folder.resolve()), args=ocp.args.JsonRestore())
+
+
+def _restore_arrays(checkpoint: Place, item: str, abstract: Weights) -> Weights:
+    with _reading(checkpoint):
+        arrays = ocp.StandardCheckpointHandler().restore(
+            epath.Path((checkpoint / item).resolve()), args=ocp.args.StandardRestore(abstract)
+        )
+        if (checkpoint / "checksums").is_dir():  # The format does not require them.
+            saved = _restore_json(checkpoint / "checksums")[item]
+            if changed := [name for name, total in checksums(arrays).items() if total != saved[name]]:
+                raise ValueError(f"{changed[0]} has changed since it was saved")
+        return arrays
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: Place) -> Iterator[None]:
     try:
-        return handler.restore(epath.Path(folder.resolve()), args=arguments)
+        yield
     except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
-        cause = str(error).strip().splitlines()[0][:300]
+        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) or is_out_of_memory(error):
+            raise
+        if problem := disk_problem(error):
+            raise UserError(f"Cannot read the checkpoint {checkpoint}: {problem}.") from error
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        others = [step for step in saved_steps(checkpoint.parent) if str(step) != checkpoint.name]
+        fix = "There is no other: restore it from a copy, or train again in another output_dir."
+        if others:
+            fix = (
+                f"Move it out of its folder, and every command uses the rest: {str(others)[1:-1]}. Or name "
+                f"one, with --checkpoint or, to train on, --config.checkpoint.resume_from={others[-1]}."
+            )
         raise UserError(
-            f"The checkpoint {folder.parent} is damaged or belongs to another job ({cause}). "
-            "To go on from an earlier one, set checkpoint.resume_from to its step."
+            f"The checkpoint {checkpoint} is damaged or belongs to another job ({cause}). {fix}"
         ) from error

@@ -24,6 +24,8 @@ class History:
     scores: dict[int, Scores] = dataclasses.field(default_factory=dict)
     scoring: str = ""
     """A digest of the data and settings that `scores` were measured with."""
+    skipped: int = 0
+    """How many of the latest steps in a row had a loss or gradient that was not finite."""
 
     def set_scoring(self, scoring: str) -> bool:
         """Forgets scores that were measured in another way, and returns whether there were any."""

@@ -10,10 +10,10 @@ import numpy as np
 from jaxft import sharding, terminal
 from jaxft.config import CheckpointConfig, OptimizerConfig
 from jaxft.data.stream import StepData, Stream
-from jaxft.errors import UserError
 from jaxft.models.base import Model, Weights
 from jaxft.training import reporting
-from jaxft.training.checkpoints import CheckpointWriter
+from jaxft.training.checkpoint_writer import CheckpointWriter
+from jaxft.training.divergence import Divergence
 from jaxft.training.evaluation import Evaluator
 from jaxft.training.history import History
 from jaxft.training.interruption import Interruption
@@ -24,9 +24,6 @@ from jaxft.training.state import State
 from jaxft.training.step import StepMetrics, make_step
 from jaxft.training.throughput import Throughput
 
-# Enough for float16's loss scale to fall from its start to 1.
-_MOST_SKIPPED_STEPS = 16
-
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
@@ -34,6 +31,7 @@ class Loop:
     frozen: Weights
     stream: Stream
     evaluator: Evaluator
+    divergence: Divergence
     folder: RunFolder
     history: History
     optimizer: OptimizerConfig
@@ -43,7 +41,6 @@ class Loop:
     seed: int
     started: float
     """When the run would have started, by `time.monotonic`, had it never been interrupted."""
-    _skipped: int = 0
     _last_finish: float = 0.0
 
     def __post_init__(self) -> None:
@@ -124,15 +121,10 @@ class Loop:
             values |= self._throughput.read()
             self._log({f"train/{name}": value for name, value in values.items()})
         advance(1, f"loss {loss:.3f}  {history.examples / history.training_seconds:.1f} examples/s")
-        self._skipped = 0 if applied else self._skipped + 1
+        history.skipped = 0 if applied else history.skipped + 1
         if not applied:
             terminal.warn(f"Step {history.step} changed nothing: its loss or gradient is not finite.")
-        if self._skipped >= min(_MOST_SKIPPED_STEPS, self.stream.steps):
-            raise UserError(
-                f"The loss or gradient was not finite in {self._skipped} steps in a row, up to step "
-                f"{history.step} (training examples {sorted(examples)[:20]}). "
-                "Lower optimizer.learning_rate, or change model.dtype."
-            )
+        self.divergence.check(history)
 
     def _evaluate(self, state: State) -> None:
         history = self.history

@@ -54,7 +54,7 @@ def append(path: storage.Place, data: bytes) -> None:
     if storage.is_bucket(path):
         path.write_bytes(_bytes(path) + data)
     else:
-        with path.open("ab") as file:
+        with storage.writing(path), path.open("ab") as file:
             file.write(data)
 
 

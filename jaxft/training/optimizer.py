@@ -32,6 +32,13 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     return optax.chain(*parts)
 
 
+def descend(
+    optimizer: optax.GradientTransformation, weights: Weights, moments: Any, gradients: Weights, rate: Any
+) -> tuple[Weights, Any]:
+    directions, moments = optimizer.update(gradients, moments, weights)
+    return jax.tree.map(lambda weight, way: weight - rate * way, weights, directions), moments
+
+
 def _matrices(weights: Weights) -> dict[str, bool]:
     return {path: array.ndim - is_stacked(path) > 1 for path, array in weights.items()}
 

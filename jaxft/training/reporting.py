@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxft import sharding, terminal
 from jaxft.config import TrainConfig
@@ -89,7 +90,7 @@ def describe_stream(stream: Stream) -> None:
 def headline(scores: Scores) -> str:
     main = {name: value for name, value in scores.items() if name.count("/") == 1}
     return "  ".join(
-        f"{name} {_format(value)}" for name, value in main.items() if not name.endswith("/examples")
+        f"{name} {format_number(value)}" for name, value in main.items() if not name.endswith("/examples")
     )
 
 
@@ -97,11 +98,13 @@ def show_scores(columns: Mapping[str, Scores]) -> None:
     names = list(dict.fromkeys(name for scores in columns.values() for name in scores))
     names.sort(key=lambda name: name.endswith("/examples"))
     if names:
-        rows = [[name, *(_format(scores.get(name)) for scores in columns.values())] for name in names]
+        rows = [[name, *(format_number(scores.get(name)) for scores in columns.values())] for name in names]
         terminal.table(["", *columns], rows)
 
 
-def _format(value: float | None) -> str:
-    if value is None:
+def format_number(value: Any) -> str:
+    if not isinstance(value, int | float):
         return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"
+    if isinstance(value, int) or not math.isfinite(value):
+        return f"{value:,}"
+    return f"{value:.3g}" if abs(value) >= 1e9 else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"

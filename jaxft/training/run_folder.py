@@ -45,16 +45,18 @@ class RunFolder:
         """The run's `config.json`; None if there is no run here."""
         try:
             record = storage.read_json(self._record)
-        except UserError:
+        except UserError as error:
+            if self._record.exists() and checkpoints.saved_steps(self.checkpoints):
+                raise UserError(f"{error} Restore that file, or the run cannot be opened.") from error
             return None
-        if not isinstance(record, dict) or "format_version" not in record or "run" not in record:
+        if not isinstance(record, dict) or "format_version" not in record:
             return None
         if record["format_version"] != FORMAT_VERSION:
             raise UserError(
                 f"{self.path} has format version {record['format_version']}, and this jaxft reads "
                 f"{FORMAT_VERSION}. Upgrade jaxft."
             )
-        return record
+        return record if "run" in record else None
 
     def existing_record(self) -> dict[str, Any]:
         record = self.record()
@@ -68,8 +70,7 @@ class RunFolder:
         storage.write_json(self._record, {"format_version": FORMAT_VERSION, **values})
 
     def check_usable(self, overwrite: bool) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"output_dir={self.path} is a file. Name a folder.")
+        storage.require_writable(self.path, f"output_dir={self.path}")
         if self.record() is not None:
             return
         names = sorted(p.name for p in self.path.glob("*") if p.name != lock.NAME and p.suffix != ".partial")
@@ -91,13 +92,19 @@ class RunFolder:
 
             def take() -> None:
                 stack.enter_context(lock.locked(self.path))
-                for leftover in list(self.path.glob(".*.partial")):
-                    if leftover.name[1:].startswith((*_OWN, "shared")):
-                        storage.remove(leftover)
+                self._remove_leftovers()
 
             hosts.on_first(take)
             self._check_shared()
             yield
+
+    def _remove_leftovers(self) -> None:
+        """What a kill or a full disk left half written."""
+        found = [p for p in self.path.glob(".*.partial") if p.name[1:].startswith((*_OWN, "shared"))]
+        if not storage.is_bucket(self.path):
+            found += [*self.predictions.glob(".*.partial"), *checkpoints.unfinished(self.checkpoints)]
+        for leftover in found:
+            storage.remove(leftover)
 
     def _check_shared(self) -> None:
         names = hosts.gather(f".shared.{uuid.uuid4().hex}.partial")

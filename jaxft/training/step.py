@@ -10,6 +10,7 @@ from jaxft import sharding
 from jaxft.batch import Batch
 from jaxft.models.base import Model, Weights
 from jaxft.training.loss import loss_and_gradients
+from jaxft.training.optimizer import descend
 from jaxft.training.state import State, state_shardings
 
 _STEPS_BEFORE_DOUBLING = 200
@@ -61,10 +62,7 @@ def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stag
         loss, gradients = mean_loss_and_gradients(model, state.trainable, frozen, parts, key, scale)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        directions, moments = optimizer.update(gradients, state.optimizer, state.trainable)
-        trainable = jax.tree.map(
-            lambda weight, way: weight - learning_rate * way, state.trainable, directions
-        )
+        trainable, moments = descend(optimizer, state.trainable, state.optimizer, gradients, learning_rate)
         updated = state._replace(trainable=trainable, optimizer=moments)
         state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
         return _adjust_scale(state, finite) if scaled else state, StepMetrics(loss, norm, finite)

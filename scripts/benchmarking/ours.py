@@ -15,7 +15,7 @@ from jaxft.data.pack import pack, plan_once
 from jaxft.data.stream import StepData, Stream
 from jaxft.decoding.generator import Generator
 from jaxft.families import weight_map
-from jaxft.hf.peft import peft_names
+from jaxft.hf.peft import peft_arrays
 from jaxft.job import Job
 from jaxft.models.base import Weights
 from jaxft.models.layers import project
@@ -46,12 +46,7 @@ def check(work: Work) -> dict[str, Any]:
     """The result on the sample, and what the peer needs to give the same."""
     job, trainable, frozen = open_job(work)
     assert job.lora
-    arrays = {
-        name: layer
-        for path, stack in trainable.items()
-        for name, layer in zip(peft_names(job.base, path), np.asarray(stack), strict=True)
-    }
-    safetensors.numpy.save_file(arrays, work.adapter)
+    safetensors.numpy.save_file(peft_arrays(job.base, trainable), work.adapter)
     device, dtype, sample = jax.local_devices()[0], job.runtime.dtype, work.corpus("sample")
 
     def square(size: int) -> Callable[[int], Any]:

@@ -10,6 +10,7 @@ import jax.extend
 import numpy as np
 import pytest
 import tiny
+from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.training import state
@@ -21,9 +22,9 @@ KERNELS = ["pallas_gpu", "pallas_tpu"]
 
 def batch_with(ending):
     """A row with a tree and a row with none. Sequence 1 is in both, and ends as given."""
-    shared = tiny.random_ids(70)
-    ids = [[*shared, 4, *tiny.random_ids(40, 1)], [*shared, 5, *ending], [*shared, 6, *tiny.random_ids(9, 2)]]
-    sequences = [tiny.sequence(each, 60) for each in (*ids, tiny.random_ids(90, 3))]
+    shared = random_ids(70)
+    ids = [[*shared, 4, *random_ids(40, 1)], [*shared, 5, *ending], [*shared, 6, *random_ids(9, 2)]]
+    sequences = [sequence(each, 60) for each in (*ids, random_ids(90, 3))]
     return pack(sequences, [[[0, 1, 2], [3]], [[1], [3], [2]]], 300, 2)[0]
 
 
@@ -33,7 +34,7 @@ def two_steps(folder, backend):
     )
     (trainable, frozen), optimizer = tiny.load_weights(job), make_optimizer(job.config.optimizer)
     step, current = make_step(job.model, optimizer), state.initial_state(job.model, optimizer, trainable)
-    batch, losses = tiny.microbatches(batch_with(tiny.random_ids(30, 4))), []
+    batch, losses = tiny.microbatches(batch_with(random_ids(30, 4))), []
     for done in range(2):
         current, metrics = step(current, frozen, batch, 0.5, 0, done)
         losses.append(metrics.loss.item())

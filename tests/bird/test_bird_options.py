@@ -1,7 +1,7 @@
 import pytest
 from bird_folders import SHOP, count_tokens, load, make_context, make_database, make_split, prompt_of, record
 
-from jaxft import storage
+from jaxft import cache
 from jaxft.errors import UserError
 from jaxft.tasks.bird import BirdTask, values
 
@@ -59,7 +59,7 @@ def test_matched_values_are_limited_and_leave_the_shared_schema_alone(database):
 def test_the_index_is_reused_until_it_is_damaged_or_the_database_changes(database, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFT_CACHE", str(tmp_path / "cache"))
     assert matched(database, "Lima or Quito?") == ["customer.city = 'Lima'"]
-    (index,) = storage.cache_folder("bird/values").glob("*/*")
+    (index,) = cache.cache_folder("bird/values").glob("*/*")
     with monkeypatch.context() as patch:
         patch.delattr(values, "_entries")
         assert matched(database, "Oslo?") == ["customer.city = 'Oslo'"]

@@ -80,6 +80,7 @@ def _benchmark_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         place = f"{path}, record {index} (counting from 0)"
         if not isinstance(record, dict):
             raise UserError(f"{place} is {reprlib.repr(record)}. Make it an object: db_id, question, SQL.")
+        tables.check_limits(place, record)
         fields = {name.strip().casefold(): value for name, value in record.items()}
         # A file converted from Spider's format can have both "SQL" and "sql".
         yield place, fields | ({"sql": record["SQL"]} if "SQL" in record else {})

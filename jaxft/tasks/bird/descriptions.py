@@ -1,6 +1,8 @@
 """Column descriptions, from the database_description/TABLE.csv files beside a database."""
 
+import csv
 import dataclasses
+import io
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,7 +36,7 @@ def _description(row: Mapping[str, str]) -> str:
 
 def read_descriptions(path: Path) -> dict[str, str]:
     """By column name in lower case."""
-    rows = files.read_table(path, "original_column_name")
+    rows = _read_table(path, "original_column_name")
     return {_name(row[key]): _description(row) for row in rows if (key := "original_column_name") in row}
 
 
@@ -60,3 +62,26 @@ def describe(tables: Sequence[Table], database: Path, notes: Counter[str]) -> li
         ]
         described.append(dataclasses.replace(table, columns=columns))
     return described
+
+
+def _read_table(path: Path, required: str) -> list[dict[str, str]]:
+    """The rows under the first row that has the heading `required`, keyed by heading in snake case.
+
+    The delimiter is whichever one splits that row best. Unlike `delimited`, it forgives BIRD's broken rows.
+    """
+    text = files.read_text(path)
+    best: list[list[str]] = []
+    for delimiter in ",;\t|":
+        try:
+            rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:
+            continue
+        start = next(
+            (index for index, row in enumerate(rows) if required in map(files.snake_case, row)), None
+        )
+        if start is not None and (not best or len(rows[start]) > len(best[0])):
+            best = rows[start:]
+    if not best:
+        raise UserError(f"{path} is not a table with a column called {required}. Give it a header row.")
+    headings = [files.snake_case(cell) for cell in best[0]]
+    return [dict(zip(headings, row, strict=False)) for row in best[1:] if any(map(str.strip, row))]

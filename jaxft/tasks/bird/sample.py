@@ -5,7 +5,7 @@ import json
 import sqlite3
 from pathlib import Path
 
-from jaxft import storage
+from jaxft import cache, storage
 
 SOURCE = Path(__file__).parent / "sample_data"
 
@@ -13,7 +13,7 @@ SOURCE = Path(__file__).parent / "sample_data"
 def sample_folder() -> Path:
     paths = [*SOURCE.glob("*.sql"), SOURCE / "train.json", SOURCE / "dev.json"]
     texts = {path.name: path.read_text(encoding="utf-8") for path in paths}
-    folder = storage.cache_folder("bird/sample") / storage.digest(texts)
+    folder = cache.cache_folder("bird/sample") / cache.digest(texts)
     if folder.is_dir():
         return folder
     with storage.staged_folder(folder, replace=False) as staging:

@@ -7,7 +7,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from jaxft import storage
+from jaxft import cache, storage
 from jaxft.tasks import files
 from jaxft.tasks.bird import database
 
@@ -126,8 +126,8 @@ def _from_json(table: dict[str, Any]) -> Table:
 def read_schema(path: Path, example_values: int) -> list[Table]:
     # Connecting first refuses a damaged database even when the cache knows it.
     with database.connect(path) as connection:
-        key = [_CACHE_VERSION, storage.file_stamp(path), example_values, SCANNED_ROWS, VALUE_CHARACTERS]
-        cached = storage.cache_folder("bird/schemas") / f"{storage.digest(key)}.json"
+        key = [_CACHE_VERSION, cache.file_stamp(path), example_values, SCANNED_ROWS, VALUE_CHARACTERS]
+        cached = cache.cache_folder("bird/schemas") / f"{cache.digest(key)}.json"
         try:
             return [_from_json(table) for table in json.loads(cached.read_bytes())]
         except (OSError, ValueError, KeyError, TypeError):

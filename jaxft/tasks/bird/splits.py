@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxft import storage
+from jaxft import cache
 from jaxft.errors import UserError
 from jaxft.tasks.bird import data, database, layout, own
 from jaxft.tasks.bird.data import Question
@@ -27,7 +27,7 @@ def _draw(questions: Sequence[Question], share: float, purpose: str, *, spare: i
     """
     groups: dict[str, list[int]] = {}
     for question in questions:
-        groups.setdefault(storage.digest([purpose, _wording(question)]), []).append(question.index)
+        groups.setdefault(cache.digest([purpose, _wording(question)]), []).append(question.index)
     wanted = max(round(share * len(questions)), 1)
     drawn: set[int] = set()
     for key in sorted(groups)[: len(groups) - spare]:
@@ -114,7 +114,7 @@ class Splits:
                 f"{file} holds only one distinct question, so none can be held out to validate on. "
                 "Add questions, or set holdout to 0."
             )
-        names = sorted({question.db_id for question in questions}, key=storage.digest)
+        names = sorted({question.db_id for question in questions}, key=cache.digest)
         if self.holdout_databases >= len(names):
             raise UserError(
                 f"holdout_databases is {self.holdout_databases}, which leaves none of the {len(names)} "

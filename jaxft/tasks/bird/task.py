@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from jaxft import storage
+from jaxft import cache
 from jaxft.errors import UserError
 from jaxft.tasks.base import Context, Example, Score, Task
 from jaxft.tasks.bird import data, execute, layout, metrics, own, styles
@@ -86,8 +86,8 @@ class BirdTask(Task):
             return ""
         return (
             "This is a small model-written sample in BIRD's layout; its scores say nothing about BIRD.\n"
-            "For the real thing, run `python scripts/download_bird.py data/bird`, then train with\n"
-            "`--config configs/bird.py:full`, or add `--config.tasks.bird.path=DIR`."
+            "For the real thing, run `python scripts/download_bird.py data/bird` from jaxft's source, then\n"
+            "train with `--config bird:full`, or add `--config.tasks.bird.path=DIR`."
         )
 
     def fingerprint(self, split: str) -> Any:
@@ -95,7 +95,7 @@ class BirdTask(Task):
         root = _path(self.path)
         if split != "train" or not root or own.is_own(root) or type(self) is not BirdTask:
             return None
-        return [storage.file_stamp(path) for path in layout.require_split(root, split).contents()]
+        return [cache.file_stamp(path) for path in layout.require_split(root, split).contents()]
 
     def examples(self, split: str, context: Context) -> Iterator[Example]:
         splits = Splits(

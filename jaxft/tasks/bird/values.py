@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxft import storage
+from jaxft import cache, storage
 from jaxft.tasks import files
 from jaxft.tasks.bird import database
 from jaxft.tasks.bird.schema import Table, backticks
@@ -119,8 +119,8 @@ def match_values(path: Path, tables: Sequence[Table], texts: Sequence[str], most
     """For each text, at most `most` of the database's text values that it mentions."""
     columns = [(table.name, column.name) for table in tables for column in table.columns]
     bounds = [INDEXED_ROWS, VALUES_PER_COLUMN, VALUES_PER_DATABASE, LONGEST_VALUE]
-    key = [_CACHE_VERSION, storage.file_stamp(path), columns, bounds]
-    file = storage.cache_folder("bird/values") / storage.digest(key) / "index.sqlite"
+    key = [_CACHE_VERSION, cache.file_stamp(path), columns, bounds]
+    file = cache.cache_folder("bird/values") / cache.digest(key) / "index.sqlite"
 
     def search() -> list[list[Match]]:
         address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"

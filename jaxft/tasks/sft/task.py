@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxft import storage
+from jaxft import cache
 from jaxft.errors import UserError
 from jaxft.tasks import files, tables
 from jaxft.tasks.base import Context, Example, Score, Task
@@ -146,9 +146,9 @@ def _held_out(examples: Sequence[Example], share: float) -> list[bool]:
 
     Chats that open alike stay together: a log that is saved after each turn repeats its earlier answers.
     """
-    keys = [storage.digest(_opening(example)) for example in examples]
+    keys = [cache.digest(_opening(example)) for example in examples]
     if len(set(keys)) == 1:
-        keys = [storage.digest(example.messages[:-1]) for example in examples]
+        keys = [cache.digest(example.messages[:-1]) for example in examples]
     counts, wanted = Counter(keys), min(max(1, round(share * len(keys))), len(keys) - 1)
     chosen = set()
     for key in sorted(counts):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxft.errors import UserError
-from jaxft.tasks import files
+from jaxft.tasks import files, tables
 from jaxft.tasks.base import Tokens
 
 _IGNORED = -100
@@ -28,6 +28,10 @@ def read_record(place: str, record: Any, column: str) -> str | Tokens:
     text = record[column]
     if isinstance(text, list | dict | bytes):
         raise UserError(f"{place}: {column} must be text, not {type(text).__name__}.")
+    if isinstance(text, str) and len(text) > tables.MOST_CHARACTERS:
+        raise UserError(
+            f"{place} holds more than {tables.MOST_CHARACTERS:,} characters. Split it, or save it as .txt."
+        )
     return files.value_text(text)
 
 

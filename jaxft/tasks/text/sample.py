@@ -6,7 +6,7 @@ Its entries name ships that arrived thousands of tokens earlier, so a long conte
 import random
 from pathlib import Path
 
-from jaxft import storage
+from jaxft import cache, storage
 
 _WORDS = {
     "first": "Amber Brisk Copper Dappled Evening Frosty Gilded Hollow Ivory Jolly Kindly Lantern Misty",
@@ -33,7 +33,7 @@ def sample_file() -> Path:
             in_port[ship] = f"{generator.randint(10, 99)} tons of {generator.choice(words['cargo'])}"
             lines.append(f"The {ship} came in with {in_port[ship]}.")
     text = "\n".join(lines).strip() + "\n"
-    path = storage.cache_folder("samples") / f"harbour-log-{storage.digest(text)}.txt"
+    path = cache.cache_folder("samples") / f"harbour-log-{cache.digest(text)}.txt"
     if not path.exists():
         storage.write_text(path, text)
     return path

@@ -47,7 +47,7 @@ class TextTask(Task):
             return ""
         return (
             "This is a small generated sample text. For your own, add `--config.tasks.text.path=FILE`;\n"
-            "`--config configs/long_context.py:full` is the real recipe."
+            "`--config long_context:full` is the real recipe."
         )
 
     def fingerprint(self, split: str) -> Any:

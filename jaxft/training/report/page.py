@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import math
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from jaxft import hosts, storage, terminal
 from jaxft.training.metrics_log import Line, measures, read_lines
 from jaxft.training.report.answers import Answers
 from jaxft.training.report.charts import make_charts
+from jaxft.training.reporting import format_number
 from jaxft.training.run_folder import RunFolder
 
 _MOST_CHARACTERS = 1500
@@ -47,7 +47,7 @@ def render(folder: RunFolder, exported: int) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"number": _number, "clip": _clip}
+    pages.filters |= {"number": format_number, "clip": _clip}
     lines = folder.metrics.lines()
     last = lines[-1] if lines else {"step": exported, "seconds": 0}
     return pages.get_template("page.html").render(
@@ -86,14 +86,6 @@ def _sections(folder: RunFolder, lines: list[Line], exported: int) -> list[Secti
         names = sorted((name for name in scores if name not in tabled), key=lambda name: name == "examples")
         sections.append(Section(task, {name: scores[name] for name in names}, answers))
     return sections
-
-
-def _number(value: Any) -> str:
-    if not isinstance(value, int | float):
-        return "-"
-    if isinstance(value, int) or not math.isfinite(value):
-        return f"{value:,}"
-    return f"{value:.3g}" if abs(value) >= 1e9 else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"
 
 
 def _clip(value: Any, most: int = _MOST_CHARACTERS) -> str:
