@@ -14,26 +14,11 @@ fail() {
   exit 2
 }
 
-python_3_12() {
-  local candidates=(python3.12) candidate
-  if command -v pyenv > /dev/null; then
-    candidates+=("$(pyenv root)"/versions/3.12*/bin/python)
-  fi
-  for candidate in "${candidates[@]}"; do
-    # A pyenv shim is on PATH even when it cannot run.
-    if "$candidate" -c '' 2> /dev/null; then
-      echo "$candidate"
-      return
-    fi
-  done
-  fail "The newest jax needs Python 3.12, which is neither on PATH nor installed with pyenv."
-}
-
 bounds=$(sed -n 's/^ *"jax\(>=[^"]*\)".*/\1/p' pyproject.toml)
 oldest=${bounds%%,*}
 case "${1:-}" in
   oldest) python=${PYTHON:-python3} version="==${oldest#>=}" ;;
-  newest) python=$(python_3_12) version=$bounds ;;
+  newest) python=$(scripts/python_3_12.sh) version=$bounds ;;
   *) fail "usage: $0 oldest|newest tpu|gpu SCRIPT [ARGUMENT...]" ;;
 esac
 case "${2:-}" in

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Install jaxft as a user would, on Python 3.12 with its newest jax and without torch, and test that copy.
+# Both the wheel and the git URL are made from the last commit.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export JAXFT_CACHE=$scratch/cache PYTHONSAFEPATH=1  # So that nothing imports the checkout.
+bin=$scratch/environment/bin
+
+# Those that need no torch, and take seconds.
+quick=(
+  tests/bird tests/sft/test_{saved_tables,sft_records}.py
+  tests/attention/test_selection.py
+  tests/test_{api,bad_input,checkpoints,faults,packing,released,settings}.py
+)
+
+pip() {
+  "$bin/python" -m pip "$@" > "$scratch/pip.log" 2>&1 || { tail -n 30 "$scratch/pip.log"; exit 1; }
+}
+
+train_briefly() {
+  (cd "$scratch" && "$bin/jaxft" train --config bird --config.output_dir="$1" --config.train.steps=1 \
+    --config.model.max_length=512 --config.evaluation.limit=1 --config.evaluation.max_new_tokens=4)
+}
+
+"$(scripts/python_3_12.sh)" -m venv "$scratch/environment"
+git clone --quiet . "$scratch/source"
+pip wheel --no-deps --wheel-dir "$scratch" "$scratch/source"
+pip install "$scratch"/jaxft-*.whl pytest pytest-xdist requests
+"$bin/python" -c 'import importlib.util as u, jax; print("jax", jax.__version__); assert not u.find_spec("torch")'
+train_briefly from-wheel
+XLA_FLAGS= "$bin/pytest" -q -n 2 --dist loadfile -p no:cacheprovider "${quick[@]}"
+
+pip install --no-deps --force-reinstall "git+file://$checkout"
+train_briefly from-git
