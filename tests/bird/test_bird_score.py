@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from bird_folders import load, make_database, make_split, make_table, record
 
+import jaxft
 from jaxft import score
 from jaxft.errors import UserError
 from jaxft.tasks.bird import BirdTask, execute, metrics
@@ -98,10 +100,12 @@ def test_a_file_in_another_format_is_refused(folder, run, text, message):
         run(folder, folder / "predictions.json")
 
 
-def test_the_command_needs_only_the_standard_library(folder, pytestconfig):
+def test_the_command_needs_only_the_standard_library(folder, tmp_path_factory):
     (folder / "predictions.json").write_text(json.dumps(["SELECT name FROM customer"] * 4))
     command = [sys.executable, "-S", "-m", "jaxft.score", "--data", folder, "--predictions"]
-    options = {"capture_output": True, "text": True, "cwd": pytestconfig.rootpath}
+    alone = tmp_path_factory.mktemp("alone")
+    (alone / "jaxft").symlink_to(jaxft.__path__[0])
+    options = {"capture_output": True, "text": True, "env": os.environ | {"PYTHONPATH": str(alone)}}
     done = subprocess.run([*command, folder / "predictions.json"], check=True, **options)
     assert done.stdout.splitlines()[3].split() == ["total", "4", "4", "100.00", "100.00"]
     refused = subprocess.run([*command, folder / "absent.json"], **options)
