@@ -1,6 +1,7 @@
 """What every command shares: its parser, and how it ends on a user's mistake."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -24,6 +25,8 @@ def add_host_arguments(parser: argparse.ArgumentParser) -> None:
 def run(main: Callable[[Sequence[str]], None], arguments: Sequence[str] | None = None) -> None:
     """Runs a command. A user's mistake exits 2 with a message and no traceback."""
     _drop_repeated_errors()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Examples and answers can hold any character.
     try:
         main(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt as interruption:

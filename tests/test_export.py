@@ -71,6 +71,14 @@ def test_lora_is_merged_in_float32_and_rounded_once_and_the_drift_is_reported(tm
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exact").dtype == torch.float32
 
 
+def test_an_update_that_rounding_largely_loses_is_warned_of(tmp_path, capsys):
+    job = tiny.make_job(tiny.save_model(tmp_path / "base", dtype=torch.bfloat16))
+    tuned = job.tuned({path: value / 30 for path, value in tiny.load_weights(job)[0].items()})
+    for dtype, warns in ((None, True), ("float32", False)):
+        export_merged(tuned, tmp_path / "out", dtype)
+        assert ("warning: Rounding changed" in capsys.readouterr().out) == warns
+
+
 def test_generation_config_lists_the_trained_terminator(llama, tmp_path):
     job = tiny.make_job(llama)
     export_merged(

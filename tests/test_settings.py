@@ -69,3 +69,8 @@ def test_a_mistake_exits_2_without_a_traceback():
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 2
     assert finished.stderr.startswith("error: The bird recipe has no variant 'huge'")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped():
+    code = "from jaxft import cli, terminal; cli.run(lambda _: terminal.say('caf' + chr(233)))"
+    assert runs.python(code, PYTHONIOENCODING="ascii").stdout == "caf\\xe9\n"

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxft import hosts, sharding, storage
+from jaxft import hosts, sharding, storage, terminal
 from jaxft.adapters import partition
 from jaxft.errors import UserError
 from jaxft.hf import tensors
@@ -18,6 +18,8 @@ from jaxft.hf.companions import exported_config, write_companions
 from jaxft.hf.hub import find_model
 from jaxft.hf.tuned import Tuned
 from jaxft.models.base import is_stacked
+
+_NOTABLE_DRIFT = 0.1
 
 
 @dataclasses.dataclass
@@ -100,6 +102,12 @@ def export_merged(
             raise RuntimeError(
                 f"{different[0]} did not read back as it was written, so {out} was left alone."
             )
+    if drift.share > _NOTABLE_DRIFT:
+        terminal.warn(
+            f"Rounding changed the merged weights by {drift.share:.0%} of what training did. For the weights "
+            "that were scored, use `jaxft export --dtype float32`"
+            + (", or the adapter." if tuned.lora else ".")
+        )
     return drift
 
 
