@@ -1,9 +1,7 @@
 #!/usr/bin/env bash
 # Install jaxft as a user would, on Python 3.12 with its newest jax and without torch, and test that copy.
-# Both the wheel and the git URL are made from the last commit.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export JAXFT_CACHE=$scratch/cache PYTHONSAFEPATH=1  # So that nothing imports the checkout.
@@ -26,12 +24,16 @@ train_briefly() {
 }
 
 "$(scripts/python_3_12.sh)" -m venv "$scratch/environment"
-git clone --quiet . "$scratch/source"
+git init --quiet --bare "$scratch/repository"
+snapshot=(git --git-dir="$scratch/repository" --work-tree=. -c user.name=jaxft -c user.email= -c commit.gpgsign=false)
+"${snapshot[@]}" add pyproject.toml README.md LICENSE jaxft
+"${snapshot[@]}" commit --quiet --message "The working tree"
+git clone --quiet "$scratch/repository" "$scratch/source"
 pip wheel --no-deps --wheel-dir "$scratch" "$scratch/source"
 pip install "$scratch"/jaxft-*.whl pytest pytest-xdist requests
 "$bin/python" -c 'import importlib.util as u, jax; print("jax", jax.__version__); assert not u.find_spec("torch")'
 train_briefly from-wheel
 XLA_FLAGS= "$bin/pytest" -q -n 2 --dist loadfile -p no:cacheprovider "${quick[@]}"
 
-pip install --no-deps --force-reinstall "git+file://$checkout"
+pip install --no-deps --force-reinstall "git+file://$scratch/repository"
 train_briefly from-git
