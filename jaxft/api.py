@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
-from jaxft import hosts, settings, storage, terminal
+from jaxft import hosts, schema, settings, storage, terminal
 from jaxft.config import default_config, task_config
 from jaxft.errors import UserError
 from jaxft.hf.merged import export_merged
@@ -55,7 +55,8 @@ class Results:
 
 def train(config: _Path | ConfigDict, keys: _Keys | None = None) -> Results:
     """Trains, evaluates, keeps the best checkpoint and exports it. Call it again to resume."""
-    started, (recipe, checked) = time.monotonic(), settings.load_config(config, keys or {})
+    started = time.monotonic()
+    recipe, checked = settings.load_config(config, settings.flatten(keys or {}))
     folder = default_folder(recipe, checked)
     run_training(checked, folder, started)
     return Results(folder.path, hosts.on_first(lambda: storage.read_json(folder.results)))
@@ -71,7 +72,7 @@ def evaluate(
 ) -> Results:
     """Scores the untrained model of `config`, or a checkpoint of `run`, and writes its predictions."""
     _require_one(config=config, run=run)
-    _require_choice("split", split, "validation", "test")
+    schema.require_choice("split", split, "validation", "test")
     out = run_evaluation(
         config, str(run) if run else None, str(checkpoint), split, settings.flatten(keys or {})
     )
@@ -88,8 +89,8 @@ def export(
     base: _Path | None = None,
 ) -> None:
     """Writes a checkpoint to the new folder `out`. `base` is where a local base model has moved to."""
-    _require_choice("format", format, "merged", "peft")
-    _require_choice("dtype", dtype, None, "float32", "bfloat16", "float16")
+    schema.require_choice("format", format, "merged", "peft")
+    schema.require_choice("dtype", dtype, None, "float32", "bfloat16", "float16")
     target, folder = storage.new_folder(storage.locate(str(out))), RunFolder(storage.locate(str(run)))
     job = Job.from_run(folder, {"model.name": str(base)} if base else {}, with_tasks=False)
     step, tuned = job.read_checkpoint(folder, str(checkpoint))
@@ -125,8 +126,3 @@ def load(
 def _require_one(**arguments: object) -> None:
     if sum(value not in (None, "") for value in arguments.values()) != 1:
         raise UserError(f"Give either {' or '.join(arguments)}.")
-
-
-def _require_choice(name: str, value: object, *choices: object) -> None:
-    if value not in choices:
-        raise UserError(f"{name}={value!r} is not supported. Choose from: {', '.join(map(repr, choices))}.")

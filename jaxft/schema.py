@@ -28,6 +28,11 @@ def build(schema: type, flat: dict[str, Any], prefix: str) -> Any:
     return schema(**values)
 
 
+def require_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise UserError(f"{name}={value!r} is not supported. Choose from: {', '.join(map(repr, choices))}.")
+
+
 def _convert(name: str, value: Any, hint: Any) -> Any:
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union) and len(members) == 2 and type(None) in members:
@@ -36,10 +41,7 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         return _convert(name, value, next(member for member in members if member is not type(None)))
     if origin is Literal:
         value = "" if value is None and "" in members else value
-        if value not in members:
-            raise UserError(
-                f"{name}={value!r} is not supported. Choose from: {', '.join(map(repr, members))}."
-            )
+        require_choice(name, value, *members)
         return members[members.index(value)]
     if origin in (tuple, list):
         if isinstance(value, str):

@@ -82,7 +82,7 @@ def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]
 def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
     """Checks nested values, from a config file or from `to_json`, and fills in the defaults."""
     flat = flatten(values)
-    for name, value in flatten(overrides or {}).items():
+    for name, value in (overrides or {}).items():
         flat[name] = schema.Flag(value) if isinstance(value, str) else value
     tasks = {}
     for name, section in values.get("tasks", {}).items():

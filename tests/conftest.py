@@ -25,9 +25,9 @@ def shared_data():
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """`tiny.save_model(tie_word_embeddings=True)`, stored, so that tests without torch can use it."""
-    return shutil.copytree(
-        Path(__file__).parent / "released/model", tmp_path_factory.mktemp("llama"), dirs_exist_ok=True
-    )
+    import runs
+
+    return shutil.copytree(runs.RELEASED / "model", tmp_path_factory.mktemp("llama"), dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")

@@ -76,8 +76,7 @@ def export_merged(
                 exact = change(rows, base) if change else base
                 with np.errstate(over="ignore"):
                     block = exact.astype(stored_as(stored))
-                if not np.isfinite(block).all():
-                    raise UserError(f"{name} is not finite in {block.dtype}. Export with --dtype float32.")
+                tensors.require_finite(name, block)
                 drift.add(base, exact, block)
             digests[name].update(block.tobytes())
             yield block

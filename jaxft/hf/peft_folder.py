@@ -35,8 +35,7 @@ def write(tuned: Tuned, folder: Path, config: Mapping[str, Any], arrays: Mapping
     """Checks the tensors by reading them back."""
     base = tuned.base
     for name, array in arrays.items():
-        if not np.isfinite(array).all():
-            raise UserError(f"{name} is not finite in {array.dtype}. Export with --dtype float32.")
+        tensors.require_finite(name, array)
     common = {
         "task_type": "SEQ_2_SEQ_LM" if base.spec.encoder_layers else "CAUSAL_LM",
         "base_model_name_or_path": base.source.name,

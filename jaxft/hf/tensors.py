@@ -114,6 +114,11 @@ def fingerprint(tensors: dict[str, Stored]) -> str:
     return digest.hexdigest()[:32]
 
 
+def require_finite(name: str, array: np.ndarray) -> None:
+    if not np.isfinite(array).all():
+        raise UserError(f"{name} is not finite in {array.dtype}. Export with --dtype float32.")
+
+
 def write_file(path: Path, tensors: Sequence[Pending]) -> None:
     """The safetensors library writes only what is whole in memory, so it is used to read this back."""
     formats = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
