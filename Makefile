@@ -20,9 +20,9 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxft needs Python 3.11 or later: set PYTHON.")'
 	@$(PYTHON) -m venv .venv
 
-.venv/.installed-%: pyproject.toml | $(BIN)/python
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing jaxft into .venv (log: .venv/install.log)"
-	@$(BIN)/python -m pip install -e '.$(if $(filter base,$*),,[$*])' > .venv/install.log 2>&1 \
+	@$(BIN)/python -m pip install --constraint constraints.txt -e '.$(if $(filter base,$*),,[$*])' > .venv/install.log 2>&1 \
 		|| { tail -n 30 .venv/install.log; exit 1; }
 	@touch $@
 

@@ -30,7 +30,7 @@ snapshot=(git --git-dir="$scratch/repository" --work-tree=. -c user.name=jaxft -
 "${snapshot[@]}" commit --quiet --message "The working tree"
 git clone --quiet "$scratch/repository" "$scratch/source"
 pip wheel --no-deps --wheel-dir "$scratch" "$scratch/source"
-pip install "$scratch"/jaxft-*.whl pytest pytest-xdist requests
+pip install --constraint constraints.txt "$scratch"/jaxft-*.whl pytest pytest-xdist requests
 "$bin/python" -c 'import importlib.util as u, jax; print("jax", jax.__version__); assert not u.find_spec("torch")'
 train_briefly from-wheel
 XLA_FLAGS= "$bin/pytest" -q -n 2 --dist loadfile -p no:cacheprovider "${quick[@]}"
