@@ -34,15 +34,19 @@ run() {
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 staging=$(mktemp -d)
 trap 'rm -rf "$staging"' EXIT
-# Everything that git does not ignore, so a new config file travels and data and runs do not.
+# Everything that git does not ignore, so a new config file travels and data and runs do not. git also lists
+# deleted files. The variable keeps macOS's tar from adding ._ files.
 (cd "$checkout" && git ls-files -z --cached --others --exclude-standard \
-  | tar --null --ignore-failed-read -T - -czf "$staging/jaxft.tar.gz")
+  | while IFS= read -r -d '' file; do if [ -e "$file" ]; then printf './%s\0' "$file"; fi; done \
+  | COPYFILE_DISABLE=1 tar -czf "$staging/jaxft.tar.gz" --null -T -)
 
-# TPU images ship an older Python than jaxft needs, so uv fetches one.
+# TPU images ship an older Python than jaxft needs, so uv fetches one. uv goes into a folder of its own, since
+# a system may forbid installing beside its own packages (PEP 668), and may lack the venv module.
 install="set -e
 mkdir -p jaxft && tar -xzf jaxft.tar.gz -C jaxft && cd jaxft
-[ -d .venv ] || { python3 -m pip install --quiet --user uv && python3 -m uv venv --python 3.12 .venv; }
-python3 -m uv pip install --quiet --python .venv/bin/python -e '.[tpu]'"
+[ -x .uv/bin/uv ] || python3 -m pip install --quiet --upgrade --target .uv uv
+[ -d .venv ] || .uv/bin/uv venv --python 3.12 .venv
+.uv/bin/uv pip install --quiet --python .venv/bin/python --constraint constraints.txt -e '.[tpu]'"
 start="cd jaxft || exit
 nohup .venv/bin/python -m jaxft.train$(printf ' %q' "${@:2}") >> train.log 2>&1 < /dev/null &
 echo \$! > train.pid"
