@@ -17,7 +17,7 @@ from jaxft.config import default_config, task_config
 from jaxft.errors import UserError
 from jaxft.hf.merged import export_merged
 from jaxft.hf.peft import export_adapter
-from jaxft.job import Job, default_folder
+from jaxft.job import Job
 from jaxft.loaded import LoadedModel
 from jaxft.scorer import run_evaluation
 from jaxft.tasks import Example, Score, Task
@@ -57,8 +57,7 @@ def train(config: _Path | ConfigDict, keys: _Keys | None = None) -> Results:
     """Trains, evaluates, keeps the best checkpoint and exports it. Call it again to resume."""
     started = time.monotonic()
     recipe, checked = settings.load_config(config, settings.flatten(keys or {}))
-    folder = default_folder(recipe, checked)
-    run_training(checked, folder, started)
+    folder = run_training(recipe, checked, started)
     return Results(folder.path, hosts.on_first(lambda: storage.read_json(folder.results)))
 
 

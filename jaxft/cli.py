@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxft.errors import UserError, disk_problem, is_out_of_memory
+from jaxft.errors import UserError, disk_problem, first_line, is_exhausted, is_out_of_memory
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -58,7 +58,7 @@ def _explanation(error: Exception) -> str | None:
         return f"{getattr(error, 'filename', None) or 'The run folder or JAXFT_CACHE'}: {problem}."
     if is_out_of_memory(error):
         return (
-            f"The device ran out of memory ({str(error).splitlines()[0]:.300}). Run `jaxft plan` with "
+            f"The device ran out of memory ({first_line(error)}). Run `jaxft plan` with "
             "the same config and --target, as in --target h100-8: it looks for settings that fit."
         )
-    return None
+    return f"A limit was reached: {first_line(error)}" if is_exhausted(error) else None

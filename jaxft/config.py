@@ -30,7 +30,7 @@ class ModelConfig:
     name: str = key("", "A Hugging Face Hub id, a model's or an adapter's folder, or an earlier run's.")
     revision: str = key("", "A branch, tag or commit on the Hub. A run keeps the commit it started with.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
-        "auto", "The precision of computation and of frozen weights. `auto` is bfloat16, or float32 on a CPU."
+        "auto", "The precision of computation and of frozen weights. `auto` suits the device and the model."
     )
     max_length: int = key(2048, "The longest example, in tokens.", minimum=2)
     attention: Literal["auto", "xla", "pallas_gpu", "pallas_tpu"] = key(

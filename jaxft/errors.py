@@ -3,6 +3,7 @@
 import difflib
 import errno
 import os
+import re
 from collections.abc import Iterable
 
 
@@ -17,9 +18,21 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote in a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def is_exhausted(error: Exception) -> bool:
+    """JAX, gRPC and TensorStore use one status for memory, disks, quotas and the sizes of messages."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
 def is_out_of_memory(error: Exception) -> bool:
-    """JAX has no class for it, and TensorStore uses the same words for a full disk."""
-    return "RESOURCE_EXHAUSTED" in str(error) and not disk_problem(error)
+    """Whether a device's main memory ran out. A kernel's fast memory is another matter."""
+    cause = str(error).partition("RESOURCE_EXHAUSTED")[2].strip(": \n").partition("\n")[0].lower()
+    is_memory = re.search(r"out of memory|allocat(e|ing|ion)\b|attempting to reserve|hbm", cause)
+    return bool(is_memory) and not re.search(r"[vs]mem|shared memory", cause) and not disk_problem(error)
 
 
 def disk_problem(error: BaseException) -> str | None:

@@ -5,8 +5,11 @@ import glob
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,11 +17,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxft import terminal
+from jaxft import cpus, storage, terminal
 from jaxft.errors import UserError
 
 # When one process dies or exits alone, the others end within about this long.
 _PATIENCE_SECONDS = 40
+# A slice's runtime answers only once all of its hosts have started.
+_PROBE_SECONDS = 300
 
 
 def start(options: argparse.Namespace) -> None:
@@ -64,10 +69,26 @@ def _is_part_of_a_tpu_slice(environment: Mapping[str, str]) -> bool:
         return True
     if "TPU_WORKER_HOSTNAMES" in environment:
         return "," in environment["TPU_WORKER_HOSTNAMES"]
-    # Only the TPU runtime knows, and asking it in this process would make it too late to connect.
-    question = [sys.executable, "-c", "import jax; print(jax.process_count())"]
-    answer = subprocess.run(question, capture_output=True, text=True).stdout.split()
-    return bool(answer) and answer[-1].isdecimal() and int(answer[-1]) > 1
+    return _hosts_in_the_tpu_slice() > 1
+
+
+def _hosts_in_the_tpu_slice() -> int:
+    """Only the TPU runtime knows, and asking it in this process would make it too late to connect."""
+    question = [sys.executable, "-c", "import jax; print(jax.process_count('tpu'))"]
+    try:
+        answer = subprocess.run(question, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise UserError(
+            f"The TPU runtime did not start within {_PROBE_SECONDS} s. On a slice of several hosts it waits "
+            "for all of them, so run the command on every host."
+        ) from error
+    if answer.returncode:
+        cause = "\n  ".join(answer.stderr.strip().splitlines()[-5:]) or f"exit status {answer.returncode}"
+        raise UserError(
+            f"The TPU runtime cannot start:\n  {cause}\nEnd any other process that holds the chips. "
+            "To run without them, set JAX_PLATFORMS=cpu."
+        )
+    return int(answer.stdout.split()[-1])
 
 
 def is_first() -> bool:
@@ -113,3 +134,25 @@ def require_same(what: str, value: Any) -> None:
         raise UserError(
             f"{what} on process {different[0]} differs from process 0's. Give every host the same."
         )
+
+
+def processes_without(folder: storage.Place, seconds: float = 0) -> list[int]:
+    """The processes on which `folder` is not process 0's: a file put there does not appear in `seconds`."""
+    names = gather(f".shared.{uuid.uuid4().hex}.partial")
+    if len(names) == 1:
+        return []
+    probe = folder / names[0]
+    on_first(lambda: storage.write_text(probe, ""))
+    deadline = time.monotonic() + seconds
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(1)
+    seen = gather(probe.exists())
+    on_first(probe.unlink)
+    return [number for number, is_seen in enumerate(seen) if not is_seen]
+
+
+def own_cpus() -> int:
+    """This process's part of the CPUs that it shares with the job's other processes. All must call it."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    own = [socket.gethostname(), allowed]
+    return cpus.usable_cpus(sharers=gather(own).count(own))

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxft import cache, hosts, mesh, settings, sharding, storage, terminal, tuning
+from jaxft import compile_cache, hosts, mesh, precision, settings, sharding, terminal, tuning
 from jaxft.adapters.lora import Lora
 from jaxft.attention.check import Heads
 from jaxft.attention.dispatch import xla_kernel
@@ -43,8 +42,7 @@ class Job:
     def __init__(self, config: Config, record: dict[str, Any] | None = None) -> None:
         """`record` is the `run` section of an existing run's `config.json`, whose base model is then kept."""
         config, self.record = tuning.with_adapters_base(config), record
-        _configure_jax(config.deterministic)
-        hosts.silence_others()
+        configure_jax(config.deterministic)
         for task in config.tasks.values():
             if notice := task.notice():
                 terminal.say(notice)
@@ -117,8 +115,7 @@ class Job:
     def runtime(self) -> Runtime:
         devices, model = mesh.make_mesh(self.config.mesh, self.extents, jax.devices()), self.config.model
         platform = sharding.platform(devices)
-        automatic = "float32" if platform == "cpu" else "bfloat16"
-        dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
+        dtype = precision.choose_dtype(model.dtype, jax.local_devices()[0], self.base.unsafe_dtypes)
         kernel = choose_kernel(self.attention(model.attention), jax.local_devices()[0], self.heads(dtype))
         if len(set(hosts.gather(repr(kernel)))) > 1:  # All hosts must run one program.
             terminal.warn("Attention: the kernel failed its check on another host, so all use xla.")
@@ -167,6 +164,8 @@ class Job:
             if split.conversations or split.corpus() or name == "train":
                 reporting.describe_split(task_name, name, split)
                 splits[task_name] = task, split
+            elif name == "validation" and task.validation_path:
+                terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
         return splits
 
     @functools.cached_property
@@ -190,10 +189,13 @@ class Job:
 
     def stream(self, train: Splits) -> Stream:
         config = self.config
-        for name, (_, split) in train.items():
+        for name, (task, split) in train.items():
             if not split.corpus():
+                source = f"tasks.{name}.path={task.path}" if task.path else f"tasks.{name}"
+                causes = "; ".join(f"{count:,} {note}" for note, count in split.notes.items() if count)
                 raise UserError(
-                    f"tasks.{name} has no training example. Check its path, and model.max_length."
+                    f"{source} has no training example ({causes or 'it is empty'}). "
+                    "Check the data, and model.max_length."
                 )
         corpus = Corpus([split.folder for _, split in train.values()])
         sizes = [len(split.corpus()) for _, split in train.values()]
@@ -206,6 +208,7 @@ class Job:
         )
         reporting.describe_mixture(list(train), mixture)
         reporting.describe_stream(stream)
+        reporting.describe_warmup(config.optimizer, stream.steps)
         return stream
 
     def checkpoint_metric(self, validation: Splits) -> str:
@@ -283,15 +286,11 @@ class Job:
             terminal.say("This RoPE depends on each example's length, so examples share no prefixes.")
 
 
-def default_folder(recipe: str, config: Config) -> RunFolder:
-    return RunFolder(storage.locate(config.output_dir or f"runs/{recipe}-{settings.job_hash(config)}"))
-
-
-def _configure_jax(deterministic: bool) -> None:
+def configure_jax(deterministic: bool) -> None:
     flag = "--xla_gpu_deterministic_ops=true"
     if deterministic and flag not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two spellings together.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder("compiled")))
+    hosts.silence_others()
+    compile_cache.start()

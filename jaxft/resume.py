@@ -119,7 +119,7 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
     if not earlier and storage.is_within(source, folder.path):
         raise UserError(f"overwrite would delete checkpoint.resume_from={choice}. Leave one of them out.")
     # The run lies two folders up, or three from a checkpoint that was set aside.
-    for parent in list(source.resolve().parents)[1:3]:
+    for parent in list(storage.absolute(source).parents)[1:3]:
         if theirs := RunFolder(parent).record():
             check_same_job(
                 theirs, record, parent, "To start a new job from its weights, use its export or adapter."

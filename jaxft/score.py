@@ -2,14 +2,13 @@
 
 import functools
 import json
-import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxft import cli
+from jaxft import cli, cpus
 from jaxft.errors import UserError
 from jaxft.tasks.base import Score
 from jaxft.tasks.bird import data, execute, layout, metrics, own
@@ -115,8 +114,7 @@ def main(arguments: Sequence[str]) -> None:
     else:
         _warn_if_misaligned(questions, predictions)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(cpus.usable_cpus()) as pool:
         scores = list(pool.map(functools.partial(_score, r_ves=options.r_ves), questions, predictions))
     report = _report(questions, scores)
     print(json.dumps(report) if options.json else _table(report))

@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxft import cache, hosts, settings, storage, terminal
 from jaxft.errors import UserError
-from jaxft.job import Job, default_folder
+from jaxft.job import Job
+from jaxft.run_choice import job_folder
 from jaxft.training import reporting, state
 from jaxft.training.run_folder import RunFolder
 
@@ -35,9 +36,9 @@ def run_evaluation(
             adapter = dataclasses.replace(checked.adapter, kind="lora", targets=("all-linear",))
             checked = dataclasses.replace(checked, adapter=adapter)
         job, step, tuned = Job(checked), 0, None
-        place = default_folder(recipe, checked).path  # Training will want that folder empty.
-        out = RunFolder(storage.locate(f"{place.resolve()}-{split}{suffix}"))
-    out = default_folder("", job.config) if "output_dir" in keys else out
+        place = job_folder(recipe, checked).path  # Training will want that folder empty.
+        out = RunFolder(storage.locate(f"{storage.absolute(place)}-{split}{suffix}"))
+    out = job_folder("", job.config) if "output_dir" in keys else out
     if out.record() is not None:
         raise UserError(f"{out.path} holds a run, whose results would be replaced. Use --run {out.path}.")
     storage.require_writable(out.path, f"output_dir={out.path}")

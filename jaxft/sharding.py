@@ -81,4 +81,5 @@ def _gather(placement: NamedSharding, array: jax.Array, layer: int | None) -> ja
 
 def platform(mesh: Mesh) -> str:
     """One of cpu, gpu and tpu."""
-    return str(mesh.devices.flat[0].platform)
+    device: Any = mesh.abstract_mesh.abstract_device
+    return str(device.platform)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxft import mesh, settings, sharding, terminal
+from jaxft import mesh, precision, settings, sharding, terminal
 from jaxft.attention import selection
 from jaxft.batch import Batch
 from jaxft.config import Config, MeshConfig
@@ -81,7 +81,7 @@ class Sizer:
 
     def model(self, config: Config) -> Model:
         devices, job = self.target.devices, self.job
-        dtype = jnp.dtype("bfloat16" if config.model.dtype == "auto" else config.model.dtype)
+        dtype = precision.choose_dtype(config.model.dtype, devices[0], job.base.unsafe_dtypes)
         kernel = selection.planned_kernel(job.attention(config.model.attention), devices[0], job.heads(dtype))
         runtime = Runtime(
             mesh.make_mesh(config.mesh, job.extents, devices), dtype, kernel, config.model.remat
@@ -97,10 +97,7 @@ class Sizer:
         )
         if held > self.target.capacity:
             return Memory(held, None, fits=False)
-        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
-        lowered = make_step(model, optimizer).lower(
-            *weights, _abstract_batch(config, model, self.target_length), *scalars
-        )
+        lowered = trace_step(config, model, self.target_length).lower()
         try:
             program = lowered.compile(self.target.compiler_options)
         except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what a GPU's lets through.
@@ -143,6 +140,16 @@ class Sizer:
             yield on_mesh(data=1, fsdp=sizes["data"] * sizes["fsdp"])
         while sizes["fsdp"] % 2 == 0:
             yield on_mesh(fsdp=sizes["fsdp"] // 2, context=sizes["context"] * 2)
+
+
+def trace_step(config: Config, model: Model, target_length: int) -> jax.stages.Traced:
+    """The run's training step, on shapes alone."""
+    optimizer = make_optimizer(config.optimizer)
+    weights = state.abstract_state(model, optimizer), state.abstract_frozen(model)
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
+    return make_step(model, optimizer).trace(
+        *weights, _abstract_batch(config, model, target_length), *scalars
+    )
 
 
 def _abstract_batch(config: Config, model: Model, target_length: int) -> Batch:

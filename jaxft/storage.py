@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, on a disk or in a bucket."""
 
 import contextlib
+import errno
 import glob
 import importlib.util
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxft.cache import cache_folder
-from jaxft.errors import UserError, disk_problem
+from jaxft.errors import UserError, disk_problem, first_line
 
 Place = Any
 """A `Path`, or an `epath.Path` in a bucket: there a file appears whole, and nothing can be renamed."""
@@ -21,6 +22,8 @@ Place = Any
 COMMIT_MARKER = "commit_success.txt"
 """Orbax writes it once a checkpoint is whole."""
 _LAST = ("config.json", "adapter_config.json", COMMIT_MARKER)
+# How a mounted bucket (gcsfuse) refuses to rename a folder, by its version and flags; then a mount point.
+_CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EBUSY)
 
 
 def locate(name: str) -> Place:
@@ -42,21 +45,52 @@ def is_bucket(place: Place) -> bool:
     return not isinstance(place, Path)
 
 
+def absolute(place: Place) -> Place:
+    """Use this and never `resolve`, which takes gs://name for a folder called `gs:` in the working one."""
+    return place if is_bucket(place) else place.resolve()
+
+
 def is_within(place: Place, folder: Place) -> bool:
-    return f"{place.resolve()}/".startswith(f"{folder.resolve()}/")
+    return f"{absolute(place)}/".startswith(f"{absolute(folder)}/")
+
+
+def children(folder: Place) -> list[Place]:
+    """Sorted, and none for an absent folder."""
+    listed = sorted(folder.iterdir()) if folder.is_dir() else []
+    # gcsfs lists the empty object that marks a folder as a child with the folder's own name.
+    return [child for child in listed if child.name != folder.name or child.exists()]
 
 
 def new_folder(path: Place) -> Place:
     """Checks that writing a command's `--out` folder would replace nothing."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    path = absolute(path)
+    require_writable(path if is_bucket(path) else path.parent, str(path))
+    if path.exists() and (not path.is_dir() or any(each.suffix != ".partial" for each in children(path))):
         raise UserError(f"{path} is not empty. Name a new folder.")
-    require_writable(path.resolve().parent, str(path))
-    return path.resolve()
+    return path
+
+
+@contextlib.contextmanager
+def reaching(place: Place) -> Iterator[None]:
+    """Turns a bucket that is absent, forbidden or out of reach into a message."""
+    try:
+        yield
+    except Exception as error:  # The clients for HTTP, credentials and storage share no base class.
+        if isinstance(error, UserError) or not is_bucket(place):
+            raise
+        raise UserError(
+            f"Cannot use {place} ({type(error).__name__}: {first_line(error)}). Check the bucket's name and "
+            "your access to it: `gcloud auth application-default login` signs you in."
+        ) from error
 
 
 def require_writable(folder: Place, setting: str) -> None:
     """So that a command fails before its work and not after. The folder need not exist yet."""
     if is_bucket(folder):
+        with reaching(folder):
+            probe = _sibling(folder / "probe")
+            probe.write_bytes(b"")
+            probe.unlink(missing_ok=True)
         return
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
     if not nearest.is_dir():
@@ -86,18 +120,22 @@ def _sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def write_text(path: Place, text: str) -> None:
+def write_bytes(path: Place, data: bytes) -> None:
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
         if is_bucket(path):
-            path.write_bytes(text.encode())
+            path.write_bytes(data)
             return
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = _sibling(path)
         try:
-            partial.write_text(text, encoding="utf-8")
+            partial.write_bytes(data)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_text(path: Place, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Place, value: Any) -> None:
@@ -125,12 +163,32 @@ def remove(place: Place) -> None:
 def copy(source: Place, target: Place) -> None:
     """A file or a folder. What says that a folder is whole, its config or commit marker, goes last."""
     if source.is_dir():
-        for child in sorted(source.iterdir(), key=lambda child: child.name in _LAST):
+        for child in sorted(children(source), key=lambda child: child.name in _LAST):
             copy(child, target / child.name)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 2**24)
+
+
+def move_folder(source: Place, target: Place) -> None:
+    """Where folders cannot be renamed, it copies. One of the two is whole at every moment."""
+    try:
+        if not is_bucket(source):
+            source.rename(target)
+            return
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+    copy(source, target)
+    _empty(source)
+    remove(source)
+
+
+def _empty(folder: Place) -> None:
+    """What says that the folder is whole goes first."""
+    for child in sorted(children(folder), key=lambda child: child.name not in _LAST):
+        remove(child)
 
 
 @contextlib.contextmanager
@@ -153,9 +211,7 @@ def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
     if is_bucket(path):
         with local_folder(path) as folder:
             yield folder
-            for name in _LAST:
-                remove(path / name)
-            remove(path)
+            _empty(path)
         return
     with writing(path):
         for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")) if replace else ():
@@ -164,7 +220,17 @@ def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
         staging.mkdir(parents=True)
         try:
             yield staging
-            _rename_over(staging, path, replace)
+            try:
+                _rename_over(staging, path, replace)
+            except OSError as error:
+                if error.errno not in _CANNOT_RENAME:
+                    raise
+                if not replace:  # A cache entry counts as whole once its folder exists.
+                    raise UserError(
+                        f"Folders cannot be renamed in {path.parent}. Set JAXFT_CACHE to an ordinary disk."
+                    ) from error
+                _empty(path)
+                copy(staging, path)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 

@@ -18,11 +18,10 @@ def main(arguments: Sequence[str]) -> None:
 
     # JAX takes seconds to import, which --help and a mistyped key should not wait for.
     from jaxft import hosts
-    from jaxft.job import default_folder
     from jaxft.trainer import run_training
 
     hosts.start(options)
-    run_training(config, default_folder(recipe, config), started)
+    run_training(recipe, config, started)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ import dataclasses
 import os
 import time
 
-from jaxft import hosts, resume, storage, terminal
+from jaxft import hosts, resume, run_choice, storage, terminal
 from jaxft.adapters import partition
 from jaxft.config import Config
 from jaxft.errors import UserError
 from jaxft.hf.merged import export_merged
 from jaxft.hf.peft import export_adapter
-from jaxft.job import Job
+from jaxft.job import Job, configure_jax
 from jaxft.storage import Place
 from jaxft.training import checkpoints, reporting, state
 from jaxft.training.divergence import Divergence
@@ -22,20 +22,23 @@ from jaxft.training.run_folder import RunFolder
 from jaxft.training.tracking import Trackers
 
 
-def run_training(config: Config, folder: RunFolder, started: float) -> None:
+def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     """Everything that can be checked is checked before the folder changes or a weight loads."""
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job repeats its command, to go on.
-        config = dataclasses.replace(config, overwrite=False)
-    earlier = resume.earlier_record(folder, config.overwrite)
-    job = Job(config, earlier["run"] if earlier else None)
+        asked = dataclasses.replace(asked, overwrite=False)
+    configure_jax(asked.deterministic)
+    earlier = resume.earlier_record(run_choice.choose_folder(recipe, asked), asked.overwrite)
+    job = Job(asked, earlier["run"] if earlier else None)
     config = job.config
+    job.describe()
+    train, validation = job.splits("train"), job.splits("validation")
+    metric, stream = job.checkpoint_metric(validation), job.stream(train)
+    folder = run_choice.choose_folder(recipe, asked, stream.steps)
+    earlier = resume.earlier_record(folder, config.overwrite)
     trackers = Trackers(config.tracking, folder)
     for start in (job.base.source.folder, *job.tuning.folders):
         if storage.is_within(start, folder.path):
             raise UserError(f"{start} lies in output_dir, and would be replaced. Set another output_dir.")
-    job.describe()
-    train, validation = job.splits("train"), job.splits("validation")
-    metric, stream = job.checkpoint_metric(validation), job.stream(train)
     terminal.say(partition.describe(job.model))
     reporting.describe_placement(job.model, config.train)
     record, scoring = resume.make_record(job, train), resume.scoring_digest(job, validation)
@@ -51,13 +54,19 @@ def run_training(config: Config, folder: RunFolder, started: float) -> None:
         history.metric = metric
         is_stopped = history.out_of_patience(config.checkpoint.patience)
         ended = history.step >= stream.steps or is_stopped
+        others = earlier and hosts.on_first(lambda: run_choice.other_settings(folder, config, stream.steps))
+        if ended and not is_chosen and others:
+            raise UserError(
+                f"{folder.path} holds a run that ended at step {history.step} with other settings "
+                f"({'; '.join(others)}). {fix}"
+            )
         if ended and not is_chosen and hosts.on_first(lambda: _has_results(folder, history)):
             terminal.say(
                 f"This run finished at step {history.step}; nothing changed. Its results: {folder.results}"
             )
             key = "checkpoint.patience" if is_stopped else "train.steps or train.epochs"
             terminal.say(f"Raise {key} to go on, or set --config.overwrite=True to start again.")
-            return
+            return folder
         if ended and is_chosen:
             raise UserError(f"{source} leaves nothing to train. Raise train.steps or checkpoint.patience.")
         started -= history.seconds
@@ -94,6 +103,7 @@ def run_training(config: Config, folder: RunFolder, started: float) -> None:
             del current, frozen
         divergence.check_end(history)
         _finish(job, folder, history, len(stream.sequences), started)
+    return folder
 
 
 def _has_results(folder: RunFolder, history: History) -> bool:

@@ -58,7 +58,7 @@ def pytest_configure(config):
     old_emitters = importlib.metadata.version("jaxlib").startswith("0.10.")
     flags = "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * old_emitters
     os.environ.setdefault("XLA_FLAGS", flags)
-    if not hasattr(config, "workerinput"):
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ.update(

@@ -33,6 +33,18 @@ def get_config():
     config.evaluation.max_new_tokens = 6
     return config
 """
+KILL = """
+import os, signal, sys
+from jaxft import train
+from jaxft.training import checkpoints, loop
+record = loop.Loop._record
+def record_or_die(self, *arguments):
+    record(self, *arguments)
+    if self.history.step == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+loop.Loop._record = record_or_die
+train.main(sys.argv[2:])
+"""
 
 
 def write_config(folder, model):
@@ -78,7 +90,10 @@ def measured_log(folder):
 
 
 def log(folder):
-    lines = measured_log(folder)
+    return without_measures(measured_log(folder))
+
+
+def without_measures(lines):
     return [{name: value for name, value in line.items() if name not in MEASURED} for line in lines]
 
 

@@ -41,7 +41,7 @@ def refusal(llama, tmp_path, monkeypatch, capsys):
         ("sft", {"optimizer__learning_rate": 1e39}, "must be below"),
         ("sft", {"adapter__targets": "qproj"}, "Did you mean q_proj?"),
         ("sft", {"checkpoint__metric": "sft/los"}, "not produced by any task. Did you mean sft/loss?"),
-        ("sft", {"model__max_length": 8}, "no training example. Check its path, and model.max_length"),
+        ("sft", {"model__max_length": 8}, "no training example (108 dropped: longer than model.max_length=8"),
         ("absent.py", {}, "no file absent.py. The shipped recipes are: bird"),
         ("sft", {"tasks__sft__path": "absent.csv"}, "absent.csv does not exist. Give a file"),
         ("bird", {"tasks__bird__path": "absent"}, "absent does not exist. Name a folder"),
@@ -59,7 +59,7 @@ def test_a_bad_key(refusal, recipe, keys, message):
     ("task", "text", "message"),
     [
         ("sft", "", "has no record with a prompt and an answer (it is empty)"),
-        ("text", "\n", "tasks.text has no training example"),
+        ("text", "\n", "data.jsonl has no training example (it is empty)"),
         ("sft", PAIR * 2 + '{"prompt": "a",\n', "data.jsonl, line 3 is not JSON"),
         ("text", '{"input_ids": [5, 6]}\n{"input_ids": [5, 112]}', "line 2 gives token id 112"),
         ("sft", PAIR + '{"a": ' + "[" * 65 + "]" * 65 + "}", "line 2 is nested more than 64 levels"),
@@ -77,6 +77,23 @@ def test_a_bad_data_file(refusal, tmp_path, task, text, message):
     (tmp_path / "data.jsonl").write_text(text)
     recipe = "long_context" if task == "text" else task
     assert message in refusal(recipe, **{f"tasks__{task}__path": tmp_path / "data.jsonl"})
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        *(
+            (task, f"empty.{kind}")
+            for task in ("sft", "bird")
+            for kind in ("csv", "json", "jsonl", "parquet")
+        ),
+        *(("text", f"empty.{kind}") for kind in ("txt", "jsonl", "parquet")),
+    ],
+)
+def test_an_empty_data_file_is_named(refusal, tmp_path, task, name):
+    (tmp_path / name).touch()
+    recipe = "long_context" if task == "text" else task
+    assert name in refusal(recipe, **{f"tasks__{task}__path": tmp_path / name})
 
 
 def cut(path):

@@ -1,3 +1,4 @@
+import jax
 import pytest
 import tiny
 import tiny_t5
@@ -8,12 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from jaxft.config import TrainConfig
 from jaxft.data.plan import Packing
 from jaxft.data.stream import Stream
+from jaxft.training import throughput
 from jaxft.training.flops import step_flops
 
 
 def ours(folder, sequence):
     data = Stream([sequence], Packing(128, 1), TrainConfig(), None).step_data(0, 1)
-    return step_flops(tiny.make_job(folder, adapter__kind="none").model, data)
+    return step_flops(tiny.make_job(folder, adapter__kind="none").model, data.batch)
 
 
 def torchs(model, **inputs):
@@ -34,3 +36,20 @@ def test_t5s_count_is_torchs_without_masked_pairs(tmp_path):
     folder, ((source, answer),) = tiny_t5.save_model(tmp_path, "1.1"), tiny_t5.pairs((39, 9))
     expected = torchs(tiny_t5.load_torch(folder), input_ids=source, labels=answer) - 12 * 45 * 48 * 2
     assert ours(folder, tiny_t5.sequence(source, answer)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "own", [{0, 1, 2, 3}, {0, 1}], ids=["hosts split the tensors", "hosts split the rows"]
+)
+def test_utilisation_on_several_hosts_counts_each_row_once(llama, monkeypatch, own):
+    sequences = [sequence(random_ids(length, length)) for length in (120, 110, 20)]
+    stream = Stream(sequences, Packing(128, 1, 1), TrainConfig(rows_per_step=4), None)
+    model = tiny.make_job(llama, adapter__kind="none").model
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(throughput, "peak_flops", lambda *_: 100.0)
+    meter = throughput.Throughput(model)
+    meter.add(stream.step_data(0, 4, own), 1.0)
+    monkeypatch.undo()
+    assert meter.read()["model_flops_utilisation"] == pytest.approx(
+        sum(ours(llama, each) for each in sequences)
+    )

@@ -62,7 +62,7 @@ __main__.main()
 FULL = LONG | {"adapter__kind": "none", "tasks__echo__held_out": 5, "train__rows_per_step": 3}
 
 
-def on_two_hosts(folder, arguments, *, signalled=(0, -1), differing=((), ()), timeout=600):
+def on_two_hosts(folder, arguments, *, signalled=(0, -1), differing=((), ()), timeout=600, own=({}, {})):
     """The second process sends itself a signal after a step. Returns how each ended."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -77,6 +77,7 @@ def on_two_hosts(folder, arguments, *, signalled=(0, -1), differing=((), ()), ti
             *differing[number],
             *("--coordinator", address, "--process-count", 2, "--process-id", number),
             JAX_NUM_CPU_DEVICES="2",
+            **own[number],
         )
         for number in range(2)
     ]
@@ -185,6 +186,14 @@ def test_hosts_that_disagree_all_exit_2(config, tmp_path, key, message):
         assert message in end.stderr
 
 
+def test_hosts_keep_compiled_programs_only_in_a_folder_that_they_share(pair, tmp_path):
+    own = [{"JAX_COMPILATION_CACHE_DIR": str(tmp_path / f"cache-{number}")} for number in range(2)]
+    ends = on_two_hosts(tmp_path, ["export", "--run", pair[0] / "run", "--out", tmp_path / "out"], own=own)
+    assert [end.returncode for end in ends] == [0, 0], [end.stderr for end in ends]
+    assert "process 1 does not share" in ends[0].stdout and not list(tmp_path.glob("cache-*/*"))
+    assert "does not share" not in pair[1][0].stdout
+
+
 def options(coordinator=None, count=None, number=None):
     return argparse.Namespace(coordinator=coordinator, process_count=count, process_id=number)
 
@@ -219,8 +228,28 @@ def test_under_slurm_a_task_takes_its_own_gpus(environment, own):
 def test_a_tpu_host_joins_others_only_in_a_slice_of_several(monkeypatch, environment, runtime_says, joins):
     monkeypatch.setattr(hosts.glob, "glob", lambda pattern: ["/dev/accel0"])
     monkeypatch.setattr(hosts.importlib.util, "find_spec", lambda name: True)
-    monkeypatch.setattr(hosts.subprocess, "run", lambda *_, **__: argparse.Namespace(stdout=runtime_says))
+    monkeypatch.setattr(
+        hosts.subprocess, "run", lambda *_, **__: argparse.Namespace(stdout=runtime_says, returncode=0)
+    )
     assert hosts.cluster_arguments(options(), environment) == ({} if joins else None)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "message"),
+    [
+        ("echo TPU is in use by 7 >&2; exit 1", "cannot start:\n  TPU is in use by 7"),
+        ("exec sleep 60", "on every host"),
+    ],
+)
+def test_a_tpu_runtime_that_fails_or_hangs_is_reported(monkeypatch, tmp_path, runtime, message):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\n{runtime}\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(hosts.glob, "glob", lambda pattern: ["/dev/accel0"])
+    monkeypatch.setattr(hosts.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(hosts, "_PROBE_SECONDS", 1)
+    with pytest.raises(UserError, match=message):
+        hosts.cluster_arguments(options(), {})
 
 
 @pytest.mark.parametrize("given", [("a:1", 2, None), ("a", 2, 0), ("a:1", 2, 2), (None, 2, 0)])

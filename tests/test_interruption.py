@@ -39,7 +39,7 @@ def mark(owner, name, kind):
 def on_event(event, arguments):
     if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"):
         path = str(arguments[0])
-        if "orbax-checkpoint-tmp" in path:
+        if path.startswith(f"{folder}/checkpoints/") and current[-1] is None:
             moment("save")
         elif current[-1] and (path.startswith(folder) or event in ("os.remove", "os.rmdir")):
             moment(current[-1])
@@ -91,25 +91,11 @@ def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(config, unbroken,
     assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*orbax-checkpoint-tmp*")]
 
 
-KILL = """
-import os, signal, sys
-from jaxft import train
-from jaxft.training import checkpoints, loop
-record = loop.Loop._record
-def record_or_die(self, *arguments):
-    record(self, *arguments)
-    if self.history.step == int(sys.argv[1]):
-        os.kill(os.getpid(), signal.SIGKILL)
-loop.Loop._record = record_or_die
-train.main(sys.argv[2:])
-"""
-
-
 def test_killed_in_the_middle_of_epoch_2_a_run_goes_on_as_if_unbroken(config, unbroken, tmp_path, capsys):
     seen = np.cumsum([line["train/examples"] for line in runs.log(unbroken) if "train/loss" in line])
     last = int(np.searchsorted(seen, 24)) + 1
     assert seen[last - 3] >= 12 and seen[last - 1] == 24 and seen[last - 2] > 12
-    killed = runs.python(KILL, last + 1, "--config", config, *runs.flags(output_dir=tmp_path, **LONG))
+    killed = runs.python(runs.KILL, last + 1, "--config", config, *runs.flags(output_dir=tmp_path, **LONG))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     # It may or may not have been committed.
     shutil.rmtree(tmp_path / f"checkpoints/{last}", ignore_errors=True)

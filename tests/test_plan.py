@@ -88,3 +88,37 @@ def test_running_out_of_memory_points_to_plan(capsys):
         cli.run(lambda _: jax.numpy.zeros((2**24, 2**24)).block_until_ready(), [])
     assert ended.value.code == 2
     assert "jaxft plan" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_memory"),
+    [
+        ("Out of memory while trying to allocate 17179869184 bytes.", True),
+        ("Failed to allocate request for 1.00GiB on device ordinal 0", True),
+        (
+            "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 20G of 15.75G hbm.",
+            True,
+        ),
+        ("Error loading program: Attempting to reserve 4.00G at the bottom of memory.", True),
+        ("Ran out of memory in memory space vmem while allocating on stack", False),
+        ("Shared memory size limit exceeded: requested 131072, available: 101376", False),
+        ("The object exceeded the rate limit for object mutation operations", False),
+        ("Received message larger than max (9000000 vs. 4194304)", False),
+    ],
+)
+def test_only_a_devices_memory_is_called_out_of_memory(capsys, cause, is_memory):
+    def fail(_):
+        raise ValueError(f"RESOURCE_EXHAUSTED: {cause}")
+
+    with pytest.raises(SystemExit, match="2"):
+        cli.run(fail, [])
+    shown = capsys.readouterr().err
+    assert cause in shown and ("The device ran out of memory" in shown) == is_memory
+
+
+@pytest.mark.parametrize(("warmup", "warns"), [(3, False), (4, True)])
+def test_a_run_that_ends_within_its_warm_up_says_so(config, capsys, warmup, warns):
+    plan.main(["--config", str(config), *runs.flags(optimizer__warmup_steps=warmup)])
+    assert (
+        "optimizer.warmup_steps=4, so the learning rate reaches only 75%" in capsys.readouterr().out
+    ) == warns

@@ -1,7 +1,6 @@
 import json
 import logging
 import shutil
-from pathlib import Path
 
 import jax
 import pytest
@@ -12,8 +11,9 @@ from echo import Echo
 from runs import LONG
 from sequences import sequence
 
-from jaxft import evaluate, export, train
+from jaxft import evaluate, export, settings
 from jaxft.errors import UserError
+from jaxft.run_choice import choose_folder
 from jaxft.training import checkpoints, evaluation
 from jaxft.training.run_folder import RunFolder
 
@@ -194,13 +194,10 @@ def test_export_and_evaluate_commands_repeat_the_runs_results(unbroken, copy, co
 
 def test_the_default_folder_is_hashed_from_the_job(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "jaxft.trainer.run_training", lambda config, folder, started: print(folder.path, file=out)
-    )
-    with open("names", "w") as out:
-        for keys in ({}, {"train__steps": 9, "mesh__data": -1}, {"seed": 1}, {"tasks__echo__count": 3}):
-            train.main(["--config", str(config), *runs.flags(**keys)])
-    names = Path("names").read_text().split()
+    names = [
+        str(choose_folder(*settings.load_config(config, keys)).path)
+        for keys in ({}, {"train.steps": 9, "mesh.data": -1}, {"seed": 1}, {"tasks.echo.count": 3})
+    ]
     assert names[0] == names[1] and len(set(names)) == 3 and names[0].startswith("runs/echo-")
 
 

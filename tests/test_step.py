@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jaxft.adapters import lora
 from jaxft.data.pack import pack
 from jaxft.data.plan import Packing, Planner
 from jaxft.hf.peft import export_adapter
+from jaxft.training import loss as chunked_loss
 from jaxft.training import state
 from jaxft.training.loss import target_losses
 from jaxft.training.optimizer import learning_rate, make_optimizer
@@ -123,6 +125,26 @@ def test_loss_is_the_mean_over_target_tokens_in_training_and_evaluation(llama, t
     losses = target_losses(job.model, trainable | frozen, batch)
     assert loss == pytest.approx(expected, abs=1e-5)
     assert np.average(losses, weights=batch.target_weight) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_heads_dropout_does_not_depend_on_the_size_of_a_chunk(llama, monkeypatch):
+    job = tiny.make_job(llama, adapter__dropout=0.3, adapter__targets="lm_head")
+    weights, parts, found = tiny.load_weights(job), tiny.microbatches(unequal_batch()[1]), []
+    for size in (128, 4096):
+        monkeypatch.setitem(chunked_loss.TARGETS_ON_A_DEVICE, "cpu", size)
+        found.append(jax.jit(lambda: mean_loss_and_gradients(job.model, *weights, parts, KEY))())
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_a_chunks_logits_do_not_grow_with_the_rows_on_a_device(llama, rows):
+    job = tiny.make_job(llama)
+    parts = tiny.microbatches(pack([], [], 512, rows)[0])
+    program = jax.jit(functools.partial(mean_loss_and_gradients, job.model)).lower(
+        *tiny.load_weights(job), parts, KEY
+    )
+    tokens = {int(count) for count in re.findall(rf"<{rows}x(\d+)x{VOCABULARY}xf32>", program.as_text())}
+    assert 128 < rows * max(tokens) <= 256
 
 
 def test_dropout_is_independent_between_neighbours_and_between_keys():

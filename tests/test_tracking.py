@@ -220,14 +220,18 @@ def test_rates_cover_the_steps_since_the_last_line(monkeypatch):
 
     chips = np.array([chip(5), chip(7), chip(6), chip(9)])
     mesh = types.SimpleNamespace(size=4, devices=chips, local_devices=chips[:3])
-    monkeypatch.setattr(throughput, "step_flops", lambda model, data: 275e12 * len(data.examples))
+    monkeypatch.setattr(throughput, "step_flops", lambda model, batch: 275e12 * len(batch))
     meter = throughput.Throughput(
         types.SimpleNamespace(runtime=types.SimpleNamespace(mesh=mesh, dtype="bfloat16"))
     )
-    meter.add(types.SimpleNamespace(examples=[0], tokens=1), 60)
+
+    def step(examples, tokens):
+        return types.SimpleNamespace(examples=examples, tokens=tokens, whole_batch=lambda: examples)
+
+    meter.add(step([0], 1), 60)
     meter.read()
-    meter.add(types.SimpleNamespace(examples=[1, 2], tokens=100), 1)
-    meter.add(types.SimpleNamespace(examples=[3, 4, 5, 6], tokens=300), 3)
+    meter.add(step([1, 2], 100), 1)
+    meter.add(step([3, 4, 5, 6], 300), 3)
     assert meter.read() == {
         "examples_per_second": 1.5,
         "tokens_per_second": 100,

@@ -68,10 +68,13 @@ class LoraLinear(Linear):
         self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
         self.scale, self.dropout, self.stream = lora.scale, lora.dropout, zlib.crc32(path.encode()) >> 1
 
-    def __call__(self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
+    ) -> jax.Array:
         outputs, scale = super().__call__(inputs, keys, dtype), self.scale
         if keys is not None and self.dropout:
-            inputs = jnp.where(_kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout), inputs, 0)
+            kept = _kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout, first_token)
+            inputs = jnp.where(kept, inputs, 0)
             scale /= 1 - self.dropout
         return outputs + project(project(inputs, self.lora_a[...]) * scale, self.lora_b[...], dtype)
 
@@ -89,14 +92,14 @@ class LoraEmbedding(Embedding):
         return super().__call__(tokens, dtype) + project(low_rank, self.lora_b[...])
 
 
-def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float) -> jax.Array:
+def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float, first_token: Any = 0) -> jax.Array:
     """A keyed hash of each entry's index. JAX's own generator takes ten times the arithmetic."""
 
     def one_row(key: Any) -> jax.Array:
         offset, salt = jax.random.bits(key, (2,), jnp.uint32)
         tokens, columns = (jnp.arange(size, dtype=jnp.uint32) for size in shape)
         # The offset goes in first, or the layer scan would keep the whole array of indices as a constant.
-        bits = (tokens * shape[1] + offset)[:, None] + columns
+        bits = ((tokens + jnp.uint32(first_token)) * shape[1] + offset)[:, None] + columns
         # The constants are those of Chris Wellons's lowbias32.
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) ^ salt
         return (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B) >= jnp.uint32(rate * 2**32)

@@ -1,5 +1,7 @@
 """Trains the embedding and head rows of added tokens while the other rows stay frozen."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -33,7 +35,9 @@ class NewRowsHead(Linear):
             (len(tokens), base.weight.get_value().shape[1]), (None, "width"), AdapterParam
         )
 
-    def __call__(self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
+    ) -> jax.Array:
         span = slice(self.tokens.start, self.tokens.stop)
         new = project(inputs, self.new_rows[...], dtype)
         if self.bias is not None:

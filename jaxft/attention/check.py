@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxft.attention.dispatch import Kernel, attend_locally, xla_kernel
 from jaxft.attention.mask import Mask
+from jaxft.errors import first_line
 
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
 
@@ -81,8 +82,7 @@ def find_fault(kernel: Kernel, device: Any, heads: Heads) -> str | None:
     try:
         found = jax.block_until_ready(values_and_gradients(kernel, *inputs))
     except Exception as error:  # Pallas, Triton, Mosaic and XLA each raise their own kinds.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"it failed to compile or run ({type(error).__name__}: {first_line:.300})"
+        return f"it failed to compile or run ({type(error).__name__}: {first_line(error)})"
     tolerance = TOLERANCES[jnp.dtype(heads.dtype).name]
     for name, ours, theirs in zip(RESULTS, found, expected, strict=True):
         difference = relative_error(ours, theirs)

@@ -42,12 +42,6 @@ def xla_kernel(platform: str) -> Kernel:
     return XlaKernel(block=256 if platform == "cpu" else 512)
 
 
-def nvidia_generation(device: Any) -> int:
-    """The major compute capability, or 0. An AMD GPU reports a name such as gfx942 instead."""
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdecimal() else 0
-
-
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, kernel: Kernel, mesh: Mesh
 ) -> jax.Array:

@@ -2,31 +2,44 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxft import terminal
 from jaxft.attention.check import Heads, find_fault
-from jaxft.attention.dispatch import Kernel, nvidia_generation, xla_kernel
+from jaxft.attention.dispatch import Kernel, xla_kernel
 from jaxft.attention.flash import LARGEST_HEAD
-from jaxft.errors import UserError
-
-_AMPERE = 8
+from jaxft.errors import UserError, first_line
+from jaxft.precision import AMPERE, nvidia_generation
 
 
 def planned_kernel(name: str, device: Any, heads: Heads) -> Kernel:
     """What `choose_kernel` gives if the check passes, for a device that is only compiled for."""
+    return _unchecked(name, device, heads)[1]
+
+
+def _unchecked(name: str, device: Any, heads: Heads) -> tuple[str, Kernel]:
     backend, problem = _backend(name, device, heads)
-    return (
-        xla_kernel(device.platform) if backend == "xla" or problem else pallas_kernel(backend, device, heads)
-    )
+    if problem:
+        terminal.say(f"Attention: xla, since {problem}.")
+    elif backend != "xla":
+        try:
+            return backend, pallas_kernel(backend, device, heads)
+        except Exception as error:  # A jax that has moved a name raises more than ImportError.
+            _give_up(name, f"{backend} cannot be imported with jax {jax.__version__} ({first_line(error)}).")
+    return "xla", xla_kernel(device.platform)
+
+
+def _give_up(name: str, failure: str) -> None:
+    if name != "auto":
+        raise UserError(f"model.attention={failure} Set model.attention to auto or xla.")
+    terminal.warn(f"Attention: {failure} Using xla instead, which gives the same results more slowly.")
 
 
 def choose_kernel(name: str, device: Any, heads: Heads) -> Kernel:
     """`auto` falls back to xla and says why. A named backend raises instead."""
-    (backend, problem), kernel = _backend(name, device, heads), planned_kernel(name, device, heads)
-    if problem:
-        terminal.say(f"Attention: xla, since {problem}.")
-    if problem or backend == "xla":
+    backend, kernel = _unchecked(name, device, heads)
+    if backend == "xla":
         return kernel
     if device.platform == "cpu":
         terminal.warn(f"model.attention={name} is interpreted on a CPU, which is slow and meant for tests.")
@@ -35,10 +48,7 @@ def choose_kernel(name: str, device: Any, heads: Heads) -> Kernel:
     if not fault:
         terminal.say(f"Attention: {backend}, checked against xla on {device.device_kind}.")
         return kernel
-    failure = f"{backend} FAILED its check on {device.device_kind}: {fault}."
-    if name != "auto":
-        raise UserError(f"model.attention={failure} Set model.attention to auto or xla.")
-    terminal.warn(f"Attention: {failure} Using xla instead, which gives the same results more slowly.")
+    _give_up(name, f"{backend} FAILED its check on {device.device_kind}: {fault}.")
     return xla_kernel(device.platform)
 
 
@@ -58,7 +68,7 @@ def _obstacle(backend: str, device: Any, heads: Heads) -> str | None:
     platform = backend.removeprefix("pallas_")
     if device.platform not in (platform, "cpu"):
         return f"needs a {platform.upper()}, and the device is {device.device_kind}"
-    if device.platform == "gpu" and nvidia_generation(device) < _AMPERE:
+    if device.platform == "gpu" and nvidia_generation(device) < AMPERE:
         return f"needs an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     if heads.size > LARGEST_HEAD:
         return f"takes head sizes up to {LARGEST_HEAD}, and the model's is {heads.size}"

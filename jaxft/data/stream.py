@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class StepData:
     examples: list[int]
     tokens: int
     """In the step's examples, as if they shared nothing."""
+    whole_batch: Callable[[], Batch]
+    """Gives `batch` with the other hosts' rows filled in too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,13 @@ class Stream:
         batch = trim_targets(batch, self.target_length)
         parts = Batch._make(array.reshape(self.train.microbatches, -1, *array.shape[1:]) for array in batch)
         examples = [index for row in rows for tree in row for index in tree]
-        return StepData(parts, examples, sum(len(self.sequences[index].ids) for index in examples))
+        tokens = sum(len(self.sequences[index].ids) for index in examples)
+        return StepData(
+            parts,
+            examples,
+            tokens,
+            lambda: parts if needed == rows else self.step_data(done, row_shards).batch,
+        )
 
     def iterate(self, done: int, row_shards: int, own: Container[int] | None = None) -> Iterator[StepData]:
         """The remaining steps, packed ahead of time on another thread."""

@@ -14,6 +14,7 @@ from jaxft.batch import Batch
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.pack import pack, plan_once
 from jaxft.data.plan import Packing
+from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
 from jaxft.decoding.slots import DecodeLoop, Slots
 from jaxft.models.base import Weights
@@ -35,7 +36,7 @@ class BaseGenerator(abc.ABC):
         self, model: Any, max_new_tokens: int, stop_tokens: Sequence[int], sampling: Sampling
     ) -> None:
         self.model, self.max_new_tokens, self.stop_tokens = model, max_new_tokens, tuple(stop_tokens)
-        self.sampling = sampling
+        self.sampling, self._residence = sampling, Residence(model)
 
     def __call__(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
@@ -71,6 +72,7 @@ class Generator(BaseGenerator):
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> list[list[list[int]]]:
+        weights = self._residence.place(weights)
         answers, rope = self._continue(weights, prompts, advance, prefix), self.model.spec.rope
         if not rope.restarts_decoding:
             return answers

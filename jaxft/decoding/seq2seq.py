@@ -33,6 +33,7 @@ class Seq2SeqGenerator(BaseGenerator):
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> list[list[list[int]]]:
+        weights = self._residence.place(weights)
         mesh, longest = self.model.runtime.mesh, max(map(len, prompts), default=0)
         shards = sharding.shard_count(mesh, "row")
         rows, answers = shards * min(_SOURCES_ON_A_DEVICE, -(-len(prompts) // shards) or 1), []

@@ -84,5 +84,7 @@ class Family:
     """The top-level spellings of `rope_theta` and `partial_rotary_factor`, where the family has its own."""
     rope_types: tuple[str, ...] = TYPES
     """Those that transformers accepts for the family."""
+    unsafe_dtypes: tuple[str, ...] = ()
+    """The 16-bit types that spoil the family's published models, which `model.dtype=auto` avoids."""
     modules_for: Callable[[ModelSettings], Mapping[str, str]] | None = None
     """Gives `modules`, where their names depend on the settings."""

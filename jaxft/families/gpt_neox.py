@@ -38,4 +38,11 @@ def read_spec(settings: ModelSettings) -> Spec:
     )
 
 
-FAMILY = Family(read_spec, MODULES, lora_targets=("query_key_value",), old_rope_keys=OLD_ROPE_KEYS)
+# These models were trained in float16, and need its three further bits.
+FAMILY = Family(
+    read_spec,
+    MODULES,
+    lora_targets=("query_key_value",),
+    old_rope_keys=OLD_ROPE_KEYS,
+    unsafe_dtypes=("bfloat16",),
+)

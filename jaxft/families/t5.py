@@ -76,4 +76,7 @@ def _variant(settings: ModelSettings) -> dict[str, str]:
     return _modules({"gate": "wi_0", "up": "wi_1"} if _feed_forward(settings)[0] else {"up": "wi"})
 
 
-FAMILY = Family(read_spec, {}, lora_targets=("q", "v"), rope_types=(), modules_for=_variant)
+# Its activations overflow float16.
+FAMILY = Family(
+    read_spec, {}, lora_targets=("q", "v"), rope_types=(), unsafe_dtypes=("float16",), modules_for=_variant
+)

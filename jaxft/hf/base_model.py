@@ -75,6 +75,12 @@ class BaseModel:
         spec = self.declared_spec
         return dataclasses.replace(spec, tied=spec.scales_output) if spec.encoder_layers else spec
 
+    @property
+    def unsafe_dtypes(self) -> set[str]:
+        """The family's, unless the checkpoint is stored in bfloat16 and so has nothing finer to lose."""
+        stored = self.settings.values.get("dtype") or self.settings.values.get("torch_dtype")
+        return {*self.family.unsafe_dtypes} - ({stored} & {"bfloat16"})
+
     @functools.cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.source.folder)

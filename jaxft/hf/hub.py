@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from jaxft.errors import UserError, disk_problem
+from jaxft.errors import UserError, disk_problem, first_line
 
 _SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
@@ -59,7 +59,7 @@ def _download(name: str, revision: str, patterns: list[str]) -> Path:
     except Exception as error:  # The HTTP client's and the storage client's errors share no base.
         if not isinstance(error, errors.LocalEntryNotFoundError) and (problem := disk_problem(error)):
             raise UserError(f"Cannot download {name} into HF_HOME: {problem}.") from error
-        cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         fix = "Check the name, the network and HF_HUB_OFFLINE, or give a folder."
         raise UserError(
             f"model.name={name} is not in the cache and cannot be fetched ({cause}). {fix}"

@@ -95,7 +95,7 @@ class Model(nnx.Module):
         """[R, targets, E]: the state that predicts each entry of the batch's target list."""
         raise NotImplementedError
 
-    def logits(self, hidden: jax.Array, keys: DropoutKeys = None) -> jax.Array:
-        """[R, T, V], in float32."""
-        logits = self.head(hidden, keys, jnp.dtype(jnp.float32))
+    def logits(self, hidden: jax.Array, keys: DropoutKeys = None, first_token: Any = 0) -> jax.Array:
+        """[R, T, V], in float32. `first_token` says where a part of a row starts, to key its dropout."""
+        logits = self.head(hidden, keys, jnp.dtype(jnp.float32), first_token)
         return sharding.constrain(logits, self.runtime.mesh, "row", "token", "vocabulary")

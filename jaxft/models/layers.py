@@ -66,7 +66,9 @@ class Linear(nnx.Module):
         self.weight = declare((outputs, inputs), axes)
         self.bias = declare((outputs,), axes[:1]) if bias else None
 
-    def __call__(self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None) -> jax.Array:
+    def __call__(
+        self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
+    ) -> jax.Array:
         outputs = project(inputs, self.weight[...], dtype)
         return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxft import cache
-from jaxft.errors import UserError
+from jaxft.errors import UserError, first_line
 from jaxft.tasks import files, tables
 
 _SPLIT_WORDS = {
@@ -111,7 +111,7 @@ def _dataset(key: str, name: str, split: str | None, load: Callable[[Any], Any])
     try:
         data = load(datasets)
     except Exception as error:  # `datasets` passes on the errors of many libraries.
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise UserError(f"{key}={name} is no local file, and `datasets` cannot load it: {cause}") from error
     chosen = _choose(f"{key}={name}", data if isinstance(data, Mapping) else {"train": data}, split)
     if chosen is None:

@@ -18,7 +18,8 @@ class CheckpointWriter:
     def __init__(self, folder: Place, config: CheckpointConfig, history: History) -> None:
         """`history` is that of the latest checkpoint."""
         self._folder, self._config, self._history = folder, config, copy.deepcopy(history)
-        protocol = ocp.path.atomicity.CommitFileTemporaryPath if storage.is_bucket(folder) else None
+        # A marker file commits a checkpoint, since a bucket cannot rename a folder, even when it is mounted.
+        protocol = ocp.path.atomicity.CommitFileTemporaryPath
         handler = ocp.CompositeCheckpointHandler(
             composite_options=ocp.CompositeOptions(temporary_path_class=protocol)
         )
@@ -37,7 +38,7 @@ class CheckpointWriter:
             checksums=ocp.args.JsonSave({item: checkpoints.checksums(own) for item, own in arrays.items()}),
         )
         with storage.writing(self._folder):
-            self._checkpointer.save((self._folder / str(history.step)).resolve(), args=items)
+            self._checkpointer.save(storage.absolute(self._folder / str(history.step)), args=items)
 
     def add_scores(self, history: History) -> None:
         """A step is saved before it is evaluated, so that a preemption then loses no training."""

@@ -16,7 +16,7 @@ from etils import epath
 
 from jaxft import storage
 from jaxft.config import CheckpointConfig
-from jaxft.errors import UserError, disk_problem, is_out_of_memory
+from jaxft.errors import UserError, disk_problem, first_line, is_exhausted
 from jaxft.models.base import Weights
 from jaxft.storage import Place
 from jaxft.training.history import History
@@ -26,7 +26,7 @@ from jaxft.training.state import State
 def saved_steps(folder: Place) -> list[int]:
     return sorted(
         int(path.name)
-        for path in folder.glob("*")
+        for path in storage.children(folder)
         if path.name.isdecimal() and (path / storage.COMMIT_MARKER).exists()
     )
 
@@ -67,9 +67,16 @@ def read_state(checkpoint: Place, abstract: State) -> State:
     return state._replace(trainable=read_trainable(checkpoint, abstract.trainable))
 
 
-def unfinished(folder: Place) -> list[Place]:
-    """The files of saves that were cut short."""
-    return [*folder.glob("*.orbax-checkpoint-tmp*"), *folder.glob("*/history/.*.partial")]
+def remove_unfinished(folder: Place) -> None:
+    """Deletes what a killed save or deletion left. Orbax marks some of that with a suffix."""
+    whole = {str(step) for step in saved_steps(folder)}
+    for path in storage.children(folder):
+        if path.name in whole:
+            for file in storage.children(path / "history"):
+                if file.suffix == ".partial":
+                    storage.remove(file)
+        elif re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name):
+            storage.remove(path)
 
 
 def remove(checkpoint: Place) -> None:
@@ -78,20 +85,11 @@ def remove(checkpoint: Place) -> None:
     storage.remove(checkpoint)
 
 
-def move(checkpoint: Place, target: Place) -> None:
-    if storage.is_bucket(checkpoint):
-        storage.copy(checkpoint, target)
-        remove(checkpoint)
-    else:
-        checkpoint.rename(target)
-
-
 def prune(folder: Place, history: History, config: CheckpointConfig) -> None:
-    """Deletes what is neither among the best nor the latest, and what a killed save or deletion left."""
-    kept = {str(step) for step in history.retained(saved_steps(folder), config)}
-    for path in list(folder.glob("*")):
-        if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name) and path.name not in kept:
-            remove(path)
+    """Deletes what is neither among the best nor the latest."""
+    saved = saved_steps(folder)
+    for step in sorted({*saved} - history.retained(saved, config)):
+        remove(folder / str(step))
 
 
 def by_plain_name(state: State) -> dict[str, Any]:
@@ -116,13 +114,15 @@ def checksums(arrays: Weights) -> dict[str, int]:
 
 
 def _restore_json(folder: Place) -> Any:
-    return ocp.JsonCheckpointHandler().restore(epath.Path(folder.resolve()), args=ocp.args.JsonRestore())
+    return ocp.JsonCheckpointHandler().restore(
+        epath.Path(storage.absolute(folder)), args=ocp.args.JsonRestore()
+    )
 
 
 def _restore_arrays(checkpoint: Place, item: str, abstract: Weights) -> Weights:
     with _reading(checkpoint):
         arrays = ocp.StandardCheckpointHandler().restore(
-            epath.Path((checkpoint / item).resolve()), args=ocp.args.StandardRestore(abstract)
+            epath.Path(storage.absolute(checkpoint / item)), args=ocp.args.StandardRestore(abstract)
         )
         if (checkpoint / "checksums").is_dir():  # The format does not require them.
             saved = _restore_json(checkpoint / "checksums")[item]
@@ -136,11 +136,10 @@ def _reading(checkpoint: Place) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
-        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) or is_out_of_memory(error):
+        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError) or is_exhausted(error):
             raise
         if problem := disk_problem(error):
             raise UserError(f"Cannot read the checkpoint {checkpoint}: {problem}.") from error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
         others = [step for step in saved_steps(checkpoint.parent) if str(step) != checkpoint.name]
         fix = "There is no other: restore it from a copy, or train again in another output_dir."
         if others:
@@ -149,5 +148,5 @@ def _reading(checkpoint: Place) -> Iterator[None]:
                 f"one, with --checkpoint or, to train on, --config.checkpoint.resume_from={others[-1]}."
             )
         raise UserError(
-            f"The checkpoint {checkpoint} is damaged or belongs to another job ({cause}). {fix}"
+            f"The checkpoint {checkpoint} is damaged or belongs to another job ({first_line(error)}). {fix}"
         ) from error

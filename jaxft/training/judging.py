@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import json
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ def judge(
     turn, turns, own = jax.process_index(), jax.process_count(), []
     with (
         terminal.progress(f"{name}: scoring", len(examples[turn::turns])) as advance,
-        concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
+        concurrent.futures.ThreadPoolExecutor(min(hosts.own_cpus(), 16)) as pool,
     ):
         for result in pool.map(one, examples[turn::turns], answers[turn::turns]):
             own.append(result)

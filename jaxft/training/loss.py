@@ -12,6 +12,9 @@ from jaxft.batch import Batch
 from jaxft.models.base import Model, Weights
 from jaxft.models.layers import DropoutKeys, fold_in
 
+TARGETS_ON_A_DEVICE = {"cpu": 256, "gpu": 1024, "tpu": 1024}
+"""In one chunk, over all the rows that the device holds. Each has a vocabulary's worth of logits."""
+
 
 def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
     """[R, T]: the loss of each entry in the batch's target list, unweighted; 0 in unused chunks."""
@@ -20,7 +23,7 @@ def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
     hidden = chunks.target_states(bound, None)
 
     def add_chunk(index: int, losses: jax.Array) -> jax.Array:
-        chunk = _cross_entropy(bound, chunks.take(hidden, index), chunks.take(chunks.token, index), None)
+        chunk = _cross_entropy(bound.logits(chunks.take(hidden, index)), chunks.take(chunks.token, index))
         return chunks.put(losses, chunk, index)
 
     return chunks.loop(add_chunk, jnp.zeros_like(chunks.weight))[:, : batch.target_index.shape[1]]
@@ -38,8 +41,9 @@ def loss_and_gradients(
     head = {path: trainable[path] for path in model.head_paths() & trainable.keys()}
 
     def chunk_loss(head: Weights, states: jax.Array, index: int) -> jax.Array:
-        bound, chunk_keys = model.bind(frozen | trainable | head), fold_in(keys, model.spec.layers + index)
-        losses = _cross_entropy(bound, states, chunks.take(chunks.token, index), chunk_keys)
+        bound = model.bind(frozen | trainable | head)
+        logits = bound.logits(states, fold_in(keys, model.spec.layers), first_token=index * chunks.size)
+        losses = _cross_entropy(logits, chunks.take(chunks.token, index))
         return (losses * chunks.take(chunks.weight, index)).sum()
 
     def add_chunk(index: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -56,8 +60,7 @@ def loss_and_gradients(
     return total, gradients | {path: gradients[path] + d_head[path] for path in head}
 
 
-def _cross_entropy(model: Model, hidden: jax.Array, tokens: jax.Array, keys: DropoutKeys) -> jax.Array:
-    logits = model.logits(hidden, keys)
+def _cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     # A comparison rather than a gather, which would collect a sharded vocabulary on one device.
     chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(-1)
     return jax.nn.logsumexp(logits, axis=-1) - chosen
@@ -67,8 +70,10 @@ class _Chunks:
     def __init__(self, model: Model, batch: Batch) -> None:
         length = batch.target_index.shape[1]
         self.batch, self.mesh = batch, model.runtime.mesh
-        on_device = 256 if sharding.platform(self.mesh) == "cpu" else 1024
-        self.size = min(length, on_device * sharding.shard_count(self.mesh, "token"))
+        (rows,) = sharding.row_sharding(self.mesh, (len(batch.tokens),)).shard_shape((len(batch.tokens),))
+        in_row = max(TARGETS_ON_A_DEVICE[sharding.platform(self.mesh)] // rows, 1)
+        aligned = 1 << (in_row.bit_length() - 1)
+        self.size = min(length, aligned * sharding.shard_count(self.mesh, "token"))
         self.padding = -length % self.size
         self.token, self.weight = (
             pad_axis(jnp.asarray(array), 1, self.padding)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxft import sharding, terminal
-from jaxft.config import TrainConfig
+from jaxft.config import OptimizerConfig, TrainConfig
 from jaxft.data.encode import Split
 from jaxft.data.pack import pack
 from jaxft.data.stream import Mixture, Stream, padded_rows
@@ -85,6 +85,15 @@ def describe_stream(stream: Stream) -> None:
         f"{stream.steps:,} steps of {stream.train.rows_per_step} x {stream.packing.row_length:,} tokens; "
         f"rows are about {packed / batch.tokens.size:.0%} full, and sharing saves {unshared / packed:.1f}x"
     )
+
+
+def describe_warmup(optimizer: OptimizerConfig, steps: int) -> None:
+    if steps <= optimizer.warmup_steps:
+        terminal.warn(
+            f"The run's {steps:,} step(s) end within optimizer.warmup_steps={optimizer.warmup_steps}, so the "
+            f"learning rate reaches only {(steps - 1) / optimizer.warmup_steps:.0%} of its peak. "
+            "Shorten the warm-up, or train for longer."
+        )
 
 
 def headline(scores: Scores) -> str:

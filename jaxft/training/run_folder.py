@@ -1,8 +1,6 @@
 """A run's folder: what it may hold, and what jaxft may delete."""
 
 import contextlib
-import time
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,7 +57,8 @@ class RunFolder:
         return record if "run" in record else None
 
     def existing_record(self) -> dict[str, Any]:
-        record = self.record()
+        with storage.reaching(self.path):
+            record = self.record()
         if record is None:
             raise UserError(
                 f"{self.path} is not a jaxft run: it has no readable config.json from `jaxft train`."
@@ -73,7 +72,9 @@ class RunFolder:
         storage.require_writable(self.path, f"output_dir={self.path}")
         if self.record() is not None:
             return
-        names = sorted(p.name for p in self.path.glob("*") if p.name != lock.NAME and p.suffix != ".partial")
+        names = [
+            p.name for p in storage.children(self.path) if p.name != lock.NAME and p.suffix != ".partial"
+        ]
         if names and not overwrite:
             raise UserError(
                 f"output_dir={self.path} holds files ({', '.join(names[:3])}) but no run. "
@@ -100,26 +101,18 @@ class RunFolder:
 
     def _remove_leftovers(self) -> None:
         """What a kill or a full disk left half written."""
-        found = [p for p in self.path.glob(".*.partial") if p.name[1:].startswith((*_OWN, "shared"))]
-        if not storage.is_bucket(self.path):
-            found += [*self.predictions.glob(".*.partial"), *checkpoints.unfinished(self.checkpoints)]
-        for leftover in found:
-            storage.remove(leftover)
+        for path in storage.children(self.path):
+            if path.suffix == ".partial" and path.name[1:].startswith((*_OWN, "shared")):
+                storage.remove(path)
+        for path in storage.children(self.predictions):
+            if path.suffix == ".partial":
+                storage.remove(path)
+        checkpoints.remove_unfinished(self.checkpoints)
 
     def _check_shared(self) -> None:
-        names = hosts.gather(f".shared.{uuid.uuid4().hex}.partial")
-        if len(names) == 1:
-            return
-        probe = self.path / names[0]
-        hosts.on_first(lambda: storage.write_text(probe, ""))
-        deadline = time.monotonic() + SECONDS_TO_APPEAR
-        while not probe.exists() and time.monotonic() < deadline:
-            time.sleep(1)
-        seen = hosts.gather(probe.exists())
-        hosts.on_first(probe.unlink)
-        if not all(seen):
+        if strangers := hosts.processes_without(self.path, SECONDS_TO_APPEAR):
             raise UserError(
-                f"output_dir={self.path} is not the same folder on process {seen.index(False)} as on "
+                f"output_dir={self.path} is not the same folder on process {strangers[0]} as on "
                 "process 0. Every host writes checkpoints there: use a shared file system or a gs:// path."
             )
 
@@ -130,12 +123,12 @@ class RunFolder:
 
     def set_aside(self, steps: list[int]) -> storage.Place:
         """Moves checkpoints out of the way of a run that goes back before them, with a copy of the log."""
-        folder = self.path / "rewound" / str(len(list(self.path.glob("rewound/*"))) + 1)
+        folder = self.path / "rewound" / str(len(storage.children(self.path / "rewound")) + 1)
         folder.mkdir(parents=True)
         if self.metrics.path.exists():
             storage.copy(self.metrics.path, folder / self.metrics.path.name)
         for step in reversed(steps):
-            checkpoints.move(self.checkpoints / str(step), folder / str(step))
+            storage.move_folder(self.checkpoints / str(step), folder / str(step))
         return folder
 
     def write_results(self, results: Mapping[str, Any]) -> None:

@@ -20,8 +20,9 @@ class EventFile:
     def start(self, earlier: Sequence[Line]) -> None:
         """Replaces the run's events, so that the steps that a resume dropped are gone from them too."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        for path in list(self._folder.glob("events.out.tfevents.*.jaxft")):
-            path.write_bytes(b"")  # A running TensorBoard never moves on from a file that was deleted.
+        for path in storage.children(self._folder):
+            if path.suffix == ".jaxft":
+                path.write_bytes(b"")  # A running TensorBoard never moves on from a file that was deleted.
         now = time.time()
         self._waiting = _record(wall_time=now, file_version="brain.Event:2")
         # A TensorBoard that is already running forgets what it has read when a session starts at step 0.

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxft import hosts
 from jaxft.data.stream import StepData
 from jaxft.models.base import Model
 from jaxft.training.flops import step_flops
@@ -38,8 +39,8 @@ class Throughput:
         self._examples += len(data.examples)
         self._tokens += data.tokens
         self._seconds += seconds
-        if self._peak:
-            self._flops += step_flops(self._model, data)
+        if self._peak and hosts.is_first():  # Only the first host logs.
+            self._flops += step_flops(self._model, data.whole_batch())
 
     def read(self) -> dict[str, float]:
         values = {

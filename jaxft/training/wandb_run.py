@@ -38,7 +38,7 @@ class WandbRun:
             id=ids.setdefault(config.wandb_project, uuid.uuid4().hex[:12]),
             resume="allow",
             project=config.wandb_project,
-            name=config.wandb_name or folder.path.resolve().name,
+            name=config.wandb_name or storage.absolute(folder.path).name,
             group=config.wandb_group or None,
             dir=None if storage.is_bucket(folder.path) or "WANDB_DIR" in os.environ else folder.path,
             reinit="create_new",

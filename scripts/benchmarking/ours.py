@@ -12,7 +12,7 @@ from jaxft import settings, sharding, terminal
 from jaxft.batch import Batch
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.pack import pack, plan_once
-from jaxft.data.stream import StepData, Stream
+from jaxft.data.stream import Stream
 from jaxft.decoding.generator import Generator
 from jaxft.families import weight_map
 from jaxft.hf.peft import peft_arrays
@@ -125,15 +125,15 @@ def train(work: Work) -> dict[str, Any]:
     seconds = [timed(take, done)[0] for done in work.numbers]
     memory = throughput.peak_memory(jax.local_devices())
 
-    def unshared(examples: list[int]) -> StepData:
+    def unshared(examples: list[int]) -> Batch:
         batch, _ = pack(corpus, [[[index]] for index in examples], config.model.max_length, len(examples))
-        return StepData(Batch._make(array[None] for array in batch), examples, 0)
+        return batch
 
     return {
         "start": start,
         "seconds": seconds,
         "memory": memory,
-        "flops": [step_flops(job.model, stream.step_data(done, shards)) for done in work.numbers],
+        "flops": [step_flops(job.model, stream.step_data(done, shards).batch) for done in work.numbers],
         "input": sum(timed(arguments, done)[0] for done in work.numbers),
         "unshared_flops": [step_flops(job.model, unshared(examples)) for examples in work.steps],
     }

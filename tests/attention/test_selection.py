@@ -1,6 +1,7 @@
 """Choosing a backend. The accelerators are descriptions; their kernels run on the CPU."""
 
 import dataclasses
+import sys
 import types
 
 import jax
@@ -77,6 +78,19 @@ def test_on_a_cpu_auto_is_xla_and_a_named_kernel_is_interpreted_with_a_warning(c
     for name in ("pallas_gpu", "pallas_tpu"):
         assert choose_kernel(name, cpu, HEADS).interpret
         assert f"warning: model.attention={name} is interpreted" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", [H100, TPU])
+def test_a_backend_that_cannot_be_imported_gives_way_to_xla_with_a_warning(monkeypatch, capsys, device):
+    backend = f"pallas_{device.platform}"
+    monkeypatch.setitem(sys.modules, f"jaxft.attention.{backend}", None)
+    for choose in (choose_kernel, selection.planned_kernel):
+        assert isinstance(choose("auto", device, HEADS), XlaKernel)
+        assert capsys.readouterr().out.startswith(
+            f"warning: Attention: {backend} cannot be imported with jax"
+        )
+        with pytest.raises(UserError, match="cannot be imported"):
+            choose(backend, device, HEADS)
 
 
 def assert_refused(capsys, heads, reason):

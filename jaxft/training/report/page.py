@@ -51,7 +51,7 @@ def render(folder: RunFolder, exported: int) -> str:
     lines = folder.metrics.lines()
     last = lines[-1] if lines else {"step": exported, "seconds": 0}
     return pages.get_template("page.html").render(
-        name=folder.path.resolve().name,
+        name=storage.absolute(folder.path).name,
         record=folder.existing_record(),
         exported=exported,
         steps=last["step"],

@@ -1,0 +1,64 @@
+"""Where the weights lie while a model decodes.
+
+Training splits each weight over `mesh.fsdp` and `mesh.context`, and gathers it for every use. Decoding uses
+it once for each token, so there it is gathered once beforehand, if the devices have room for that.
+"""
+
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxft import hosts, sharding, terminal
+from jaxft.models.base import Model, Weights
+
+# The other half is for the prompts' activations and the cache of keys and values.
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Residence:
+    def __init__(self, model: Model) -> None:
+        self._model, self._mesh = model, model.runtime.mesh
+        self._fits: bool | None = None
+
+    def place(self, weights: Weights) -> Weights:
+        """The weights to decode with. Every host must call it."""
+        if sharding.shard_count(self._mesh, "width") == 1:
+            return weights
+        if self._fits is None:  # Decided once, since each answer has a compiled program of its own.
+            self._fits = self._has_room(weights)
+        return jax.device_put(weights, self._gathered) if self._fits else weights
+
+    @functools.cached_property
+    def _gathered(self) -> dict[str, NamedSharding]:
+        """Each weight's sharding with only `mesh.tensor` left."""
+        placements = {}
+        for path, parameter in self._model.parameters().items():
+            axes = tuple(None if axis in ("width", "rank") else axis for axis in parameter.axes)
+            placements[path] = sharding.sharding_for(self._mesh, parameter.shape, axes)
+        return placements
+
+    def _has_room(self, weights: Weights) -> bool:
+        needed = sum(
+            math.prod(self._gathered[path].shard_shape(array.shape)) * array.dtype.itemsize
+            for path, array in weights.items()
+        )
+        free = min(hosts.gather(min(map(free_bytes, self._mesh.local_devices))))
+        if needed <= _SHARE_OF_FREE_MEMORY * free:
+            return True
+        terminal.warn(
+            f"Decoding gathers the weights again for every token, which is slow: a copy takes "
+            f"{needed / 2**30:.1f} GiB, and a device has {free / 2**30:.1f} free. "
+            "A larger mesh.tensor makes the copy smaller."
+        )
+        return False
+
+
+def free_bytes(device: Any) -> int:
+    """A CPU keeps no count, so there it is the device's part of the machine's memory."""
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
