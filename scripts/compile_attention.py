@@ -1,12 +1,14 @@
 """Compile the attention kernels for hardware that is not here. Start it through with_compiler.sh.
 
-Each case is a forward and backward pass under `shard_map` on four devices. Nothing is run.
+Each case is a forward and backward pass under `shard_map` on four devices. Nothing is run. With --lower-only
+nothing is compiled either, which plain jax can do: that checks the kernels' tracing and block shapes.
 """
 
 import argparse
 import dataclasses
 import functools
 import itertools
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -28,7 +30,9 @@ MESH = {"data": 1, "fsdp": 2, "tensor": 1, "context": 2}
 
 TPUS = {"v4": "v4-8", "v5e": "v5e-4", "v5p": "v5p-8", "v6e": "v6e-4"}
 GPUS = {"h100": "h100-4", "a100": "a100-4", "l4": "l4-4"}
-LOWER_ONLY = "cuda"
+LOWERED_H100 = "cuda"
+# The name that JAX reports, and the cores in a device.
+TPU_CHIPS = {"v4": ("TPU v4", 2), "v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5p", 2), "v6e": ("TPU v6 lite", 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,37 +73,49 @@ def mesh_of(target: str) -> Mesh:
     return Mesh(np.reshape(Target.named((TPUS | GPUS)[target]).devices, tuple(MESH.values())), tuple(MESH))
 
 
-def build(target: str, case: Case) -> str:
-    """The program's text, once it has been compiled or, for `cuda`, lowered."""
+def abstract_mesh(target: str, sizes: dict[str, int]) -> Any:
+    """Describes the target's devices without its compiler. Lower inside `use_abstract_mesh` of it."""
     if target in TPUS:
-        return lower(TpuKernel(), case, mesh_of(target), "tpu").compile().as_text()
-    gpu = Target.named(GPUS["h100" if target == LOWER_ONLY else target])
-    name, generation = gpu.gpu
-    kernel = gpu_kernel(case.head_size, case.dtype, generation)
-    if target in GPUS:
-        return lower(kernel, case, mesh_of(target), "cuda").compile(gpu.compiler_options).as_text()
-    device = AbstractDevice(device_kind=name, num_cores=None, platform="gpu")
-    mesh = AbstractMesh(
-        tuple(MESH.values()), tuple(MESH), (AxisType.Auto,) * len(MESH), abstract_device=device
-    )
+        name, cores = TPU_CHIPS[target]
+        device = AbstractDevice(device_kind=name, num_cores=cores, platform="tpu")
+    else:
+        device = AbstractDevice(device_kind=Target.named(GPUS[target]).gpu[0], num_cores=None, platform="gpu")
+    axes = (AxisType.Auto,) * len(sizes)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), axes, abstract_device=device)
+
+
+def build(target: str, case: Case, lower_only: bool) -> str:
+    """The program's text."""
+    hardware, platform = Target.named((TPUS | GPUS)[target]), "tpu" if target in TPUS else "cuda"
+    kernel = TpuKernel() if target in TPUS else gpu_kernel(case.head_size, case.dtype, hardware.gpu[1])
+    if not lower_only:
+        return lower(kernel, case, mesh_of(target), platform).compile(hardware.compiler_options).as_text()
+    mesh = abstract_mesh(target, MESH)
     with jax.sharding.use_abstract_mesh(mesh):
-        return lower(kernel, case, mesh, "cuda").as_text()
+        return lower(kernel, case, mesh, platform).as_text()
+
+
+def count_kernels(program: str) -> int:
+    return len(re.findall(r'[@"](tpu_custom_call|[\w$.]*xla\.gpu\.triton)\b', program))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="+", choices=[*TPUS, *GPUS, LOWER_ONLY])
-    for target in parser.parse_args().targets:
-        call = '"tpu_custom_call"' if target in TPUS else "xla.gpu.triton"
+    parser.add_argument("targets", nargs="+", choices=[*TPUS, *GPUS, LOWERED_H100])
+    parser.add_argument("--lower-only", action="store_true", help=f"as the target {LOWERED_H100} always is")
+    options = parser.parse_args()
+    for name in options.targets:
+        target, lower_only = ("h100", True) if name == LOWERED_H100 else (name, options.lower_only)
         for case in cases(("bfloat16", "float32") if target in TPUS else ("bfloat16", "float32", "float16")):
-            # Three sweeps, and on a TPU splash's three kernels as well. One token is never a tree.
-            expected = 6 if target in TPUS and case.length > 1 else 3
+            # Three sweeps, and on a TPU splash's three kernels as well. One token is never a tree, which
+            # only the compiler finds out.
+            expected = 6 if target in TPUS and (case.length > 1 or lower_only) else 3
             started = time.monotonic()
             print(f"jax {jax.__version__} {target} {case}: ", end="", flush=True)
-            kernels = build(target, case).count(call)
+            kernels = count_kernels(build(target, case, lower_only))
             if kernels != expected:
                 sys.exit(f"The program holds {kernels} kernels instead of {expected}.")
-            done = "lowered" if target == LOWER_ONLY else "compiled"
+            done = "lowered" if lower_only else "compiled"
             print(f"{done} {kernels} kernels in {time.monotonic() - started:.1f} s")
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 from benchmarking.shapes import SHAPES, write_model
+from compile_attention import count_kernels
 
 from jaxft import settings
 from jaxft.config import MeshConfig
@@ -26,6 +27,7 @@ from jaxft.targets import Target
 QWEN_7B, LLAMA_8B, LLAMA_70B = (SHAPES[name] for name in ("qwen2.5-7b", "llama-3-8b", "llama-3-70b"))
 LONG = {"model.max_length": "131072", "train.rows_per_step": "1", "mesh.context": "-1"}
 CASES: dict[str, tuple[dict[str, Any], str, dict[str, str]]] = {
+    "sample-gpu": (SHAPES["smollm2-135m"], "h100-1", {}),
     "bird-tpu": (QWEN_7B, "v5e-8", {}),
     "bird-gpu": (QWEN_7B, "h100-1", {}),
     "8b-full": (LLAMA_8B, "v6e-8", {"adapter.kind": "none"}),
@@ -74,12 +76,13 @@ def main() -> None:
     for name in parser.parse_args().cases:
         model, target, keys = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
-            memory, stacks, layers = compile_case(Path(folder), "bird:full", model, target, keys)
+            recipe = "bird" if name.startswith("sample") else "bird:full"
+            memory, stacks, layers = compile_case(Path(folder), recipe, model, target, keys)
         print(f"{name} on {target} with {keys}: {memory.describe(Target.named(target))}")
         print(f"  gathered by layer: {len(layers)} weights; as a whole stack: {stacks or 'none'}", flush=True)
         # Three sweeps, and on a TPU splash's three as well. More would mean that attention is computed again.
-        call, expected = ('"tpu_custom_call"', 6) if Target.named(target).is_tpu else ("xla.gpu.triton", 3)
-        kernels = memory.program.as_text().count(call) if memory.program else 0
+        expected = 6 if Target.named(target).is_tpu else 3
+        kernels = count_kernels(memory.program.as_text()) if memory.program else 0
         print(f"  attention kernels: {kernels}", flush=True)
         is_well &= kernels == expected
         is_well &= memory.fits and not stacks and (bool(layers) or Target.named(target).size == 1)

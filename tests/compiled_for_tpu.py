@@ -4,19 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-from benchmarking.shapes import SHAPES, write_model
+from benchmarking.shapes import write_model
 from plan_large_runs import compile_case
+from test_lowering import KEYS, SMALL
 
 from jaxft import plan
-
-SMALL = SHAPES["llama-3-8b"] | {
-    "hidden_size": 1024,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "intermediate_size": 4096,
-    "vocab_size": 4096,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +17,7 @@ def without_a_network():
 
 
 def test_weights_are_gathered_a_layer_at_a_time(tmp_path):
-    keys = {"adapter.kind": "none", "mesh.context": "2", "model.max_length": "1024"}
-    memory, stacks, layers = compile_case(tmp_path, "bird", SMALL, "v5e-8", keys)
+    memory, stacks, layers = compile_case(tmp_path, "bird", SMALL, "v5e-8", KEYS)
     assert memory.fits and memory.state < memory.peak
     assert layers and not stacks
 

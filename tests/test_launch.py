@@ -1,6 +1,7 @@
 """The launch scripts, against stand-ins for gcloud, Slurm and Python that record what they are given."""
 
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -12,10 +13,14 @@ TRAIN = ["--config", "configs/bird.py:full", "--config.output_dir=my runs/it's $
 RECORD = 'printf "%s\\n" "$@" >> "$HOME/$(basename "$0").log"\n'
 STAND_INS = {
     "sbatch": RECORD + "SLURM_JOB_ID=7 bash",
-    "srun": RECORD + 'shift; "$@"',
+    "srun": RECORD + 'while [[ $1 == --* ]]; do shift; done; "$@"',
     "scontrol": RECORD,
     "python": RECORD + 'exit "${STATUS:-0}"',
-    "python3": 'if [ "$3" = venv ]; then mkdir -p .venv/bin && cp "$HOME/bin/python" .venv/bin; fi',
+    # As on a system that follows PEP 668, pip installs only into a folder that it is given.
+    "python3": '[[ $* == *" --target .uv "* ]] && mkdir -p .uv/bin && cp "$HOME/bin/stand-in-uv" .uv/bin/uv',
+    "stand-in-uv": 'if [ "$1" = venv ]; then mkdir -p .venv/bin && cp "$HOME/bin/python" .venv/bin; fi',
+    # As macOS's does, it knows --null and none of GNU's own long options.
+    "tar": f'for each; do [[ $each != --* || $each == --null ]] || exit 1; done; {shutil.which("tar")} "$@"',
     "gcloud": RECORD
     + 'cd "$HOME"; last=${*: -1}; if [ "$4" = scp ]; then cp "$5" .; else bash -c "${last#*=}"; fi',
 }
@@ -47,6 +52,14 @@ def test_slurm_gets_a_task_for_each_gpu_and_the_arguments_as_typed(shell, tmp_pa
     assert {"--nodes=2", "--ntasks-per-node=4", "--time=1:00:00"} <= {*recorded(tmp_path, "sbatch")}
     assert recorded(tmp_path, "python") == ["-m", "jaxft.train", *TRAIN]
     assert not (tmp_path / "scontrol.log").exists()
+
+
+@pytest.mark.parametrize("given", [[], ["--cpus-per-task=12"], ["--cpus-per-gpu=6"]])
+def test_slurm_tasks_get_cpus_to_run_sql_on(shell, tmp_path, given):
+    shell(SCRIPTS / "launch_slurm.sh", "--nodes=1", "--gpus-per-node=2", *given, "--", *TRAIN)
+    for command in ("sbatch", "srun"):
+        asked = [each for each in recorded(tmp_path, command) if each.startswith("--cpus")]
+        assert asked == (given or ["--cpus-per-task=4"])
 
 
 @pytest.mark.parametrize(("status", "queues_again"), [("143", True), ("2", False)])
@@ -87,3 +100,25 @@ def test_a_tpu_host_gets_the_checkout_and_the_arguments_as_typed(shell, tmp_path
 def test_missing_arguments_exit_2_with_the_usage(shell, command):
     result = shell(SCRIPTS / command[0], *command[1:])
     assert result.returncode == 2 and "usage: scripts/launch" in result.stderr
+
+
+WITH_COMPILER = """echo "$*" >> "$HOME/with_compiler.log"
+if [ $# = 2 ]; then exit "$INSTALLING"; elif [ "$2" = tpu ]; then exit "$COMPILING"; fi"""
+
+
+@pytest.mark.parametrize(
+    ("installing", "compiling", "status", "is_lowered"),
+    [("0", "0", 0, False), ("69", "0", 0, True), ("2", "0", 2, False), ("0", "69", 69, False)],
+)
+def test_ci_lowers_for_a_tpu_only_when_the_compiler_cannot_be_installed(
+    shell, tmp_path, installing, compiling, status, is_lowered
+):
+    script = shutil.copy(
+        SCRIPTS / "check_tpu_programs.sh", shutil.copytree(tmp_path / "bin", tmp_path / "scripts")
+    )
+    Path(shutil.copy(script, tmp_path / "scripts/with_compiler.sh")).write_text(f"#!/bin/sh\n{WITH_COMPILER}")
+    result = shell(script, INSTALLING=installing, COMPILING=compiling)
+    assert result.returncode == status
+    calls = "\n".join(recorded(tmp_path, "with_compiler"))
+    assert ("--lower-only" in calls, "test_lowering" in calls) == (is_lowered, is_lowered)
+    assert ("NOT COMPILED" in result.stdout) == is_lowered
