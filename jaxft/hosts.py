@@ -153,6 +153,5 @@ def processes_without(folder: storage.Place, seconds: float = 0) -> list[int]:
 
 def own_cpus() -> int:
     """This process's part of the CPUs that it shares with the job's other processes. All must call it."""
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    own = [socket.gethostname(), allowed]
+    own = [socket.gethostname(), cpus.allowed_cpus()]
     return cpus.usable_cpus(sharers=gather(own).count(own))
