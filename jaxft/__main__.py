@@ -4,7 +4,8 @@ import argparse
 import importlib
 import sys
 
-from jaxft import __version__, cli
+from jaxft import __version__
+from jaxft.commands import cli
 
 COMMANDS = {
     "train": "train, evaluate, keep the best checkpoint and export it",
@@ -14,16 +15,24 @@ COMMANDS = {
     "generate": "answer a prompt, or a question about a SQLite file",
     "plan": "show what a run would do, and whether it fits",
 }
+# These are the modules of jaxft.tools.
+TOOLS = {
+    "download-bird": "fetch and unpack BIRD",
+    "to-torch": "write a checkpoint as shards of a given size, or as pytorch_model.bin",
+    "from-torch": "convert pytorch_model.bin weights to a folder that jaxft reads",
+    "verify": "compare a model or a run with transformers",
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="jaxft", description=__doc__)
     parser.add_argument("--version", action="version", version=f"jaxft {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, summary in (COMMANDS | TOOLS).items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
-    cli.run(importlib.import_module(f"jaxft.{command}").main, sys.argv[2:])
+    module = f"jaxft.tools.{command.replace('-', '_')}" if command in TOOLS else f"jaxft.{command}"
+    cli.run(lambda arguments: importlib.import_module(module).main(arguments), sys.argv[2:])
 
 
 if __name__ == "__main__":

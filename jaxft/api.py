@@ -12,17 +12,15 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
-from jaxft import hosts, schema, settings, storage, terminal
-from jaxft.config import default_config, task_config
+from jaxft.commands.evaluate import run_evaluation
+from jaxft.commands.export import run_export
+from jaxft.commands.load import LoadedModel
+from jaxft.commands.train import run_training
+from jaxft.config import checks, default_config, loading, task_config
+from jaxft.devices import hosts
 from jaxft.errors import UserError
-from jaxft.hf.merged import export_merged
-from jaxft.hf.peft import export_adapter
-from jaxft.job import Job
-from jaxft.loaded import LoadedModel
-from jaxft.scorer import run_evaluation
+from jaxft.system import storage, terminal
 from jaxft.tasks import Example, Score, Task
-from jaxft.trainer import run_training
-from jaxft.training.run_folder import RunFolder
 
 __all__ = [
     "Example",
@@ -56,7 +54,7 @@ class Results:
 def train(config: _Path | ConfigDict, keys: _Keys | None = None) -> Results:
     """Trains, evaluates, keeps the best checkpoint and exports it. Call it again to resume."""
     started = time.monotonic()
-    recipe, checked = settings.load_config(config, settings.flatten(keys or {}))
+    recipe, checked = loading.load_config(config, loading.flatten(keys or {}))
     folder = run_training(recipe, checked, started)
     return Results(folder.path, hosts.on_first(lambda: storage.read_json(folder.results)))
 
@@ -71,10 +69,8 @@ def evaluate(
 ) -> Results:
     """Scores the untrained model of `config`, or a checkpoint of `run`, and writes its predictions."""
     _require_one(config=config, run=run)
-    schema.require_choice("split", split, "validation", "test")
-    out = run_evaluation(
-        config, str(run) if run else None, str(checkpoint), split, settings.flatten(keys or {})
-    )
+    checks.require_choice("split", split, "validation", "test")
+    out = run_evaluation(config, _text(run), str(checkpoint), split, loading.flatten(keys or {}))
     return Results(out.path, hosts.on_first(lambda: storage.read_json(out.results)))
 
 
@@ -88,19 +84,9 @@ def export(
     base: _Path | None = None,
 ) -> None:
     """Writes a checkpoint to the new folder `out`. `base` is where a local base model has moved to."""
-    schema.require_choice("format", format, "merged", "peft")
-    schema.require_choice("dtype", dtype, None, "float32", "bfloat16", "float16")
-    target, folder = storage.new_folder(storage.locate(str(out))), RunFolder(storage.locate(str(run)))
-    job = Job.from_run(folder, {"model.name": str(base)} if base else {}, with_tasks=False)
-    step, tuned = job.read_checkpoint(folder, str(checkpoint))
-    hosts.gather()  # Every host has seen the folder empty.
-    if format == "peft":
-        export_adapter(tuned, target, dtype)
-        terminal.say(f"Wrote the adapter of step {step} to {out}")
-    else:
-        drift = export_merged(tuned, target, dtype)
-        terminal.say(f"Wrote step {step} to {out} (read back and checked; {drift})")
-    hosts.gather()
+    checks.require_choice("format", format, "merged", "peft")
+    checks.require_choice("dtype", dtype, None, "float32", "bfloat16", "float16")
+    run_export(str(run), str(out), str(checkpoint), format, dtype, _text(base))
 
 
 def load(
@@ -113,13 +99,11 @@ def load(
 ) -> LoadedModel:
     """A Hub id, an export or an adapter; or a checkpoint of `run`, with its `task`'s prefix and prompt."""
     _require_one(model=model, run=run)
-    return LoadedModel(
-        str(model) if model else None,
-        str(run) if run else None,
-        str(checkpoint),
-        task,
-        settings.flatten(keys or {}),
-    )
+    return LoadedModel(_text(model), _text(run), str(checkpoint), task, loading.flatten(keys or {}))
+
+
+def _text(path: _Path | None) -> str | None:
+    return str(path) if path else None
 
 
 def _require_one(**arguments: object) -> None:

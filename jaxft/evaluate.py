@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 
-from jaxft import cli, settings, terminal
+from jaxft.commands import cli
+from jaxft.config import loading
+from jaxft.system import terminal
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = cli.make_parser("evaluate", __doc__)
-    settings.add_config_argument(parser, required=False)
+    cli.add_config_argument(parser, required=False)
     parser.add_argument("--run", metavar="DIR", help="a folder that `jaxft train` wrote")
     parser.add_argument("--checkpoint", metavar="best|latest|STEP", help="with --run; default: best")
     parser.add_argument(
         "--split", default="validation", choices=["validation", "test"], help="default: validation"
     )
     cli.add_host_arguments(parser)
-    arguments, overrides = settings.split_overrides(arguments)
+    arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     if bool(options.config) == bool(options.run) or (options.checkpoint and not options.run):
         parser.error("give either --config, or --run with an optional --checkpoint")
     terminal.quiet_libraries()
 
-    from jaxft import api, hosts
+    from jaxft import api
+    from jaxft.devices import hosts
 
     hosts.start(options)
     checkpoint = options.checkpoint or "best"

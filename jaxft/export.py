@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from jaxft import cli, terminal
+from jaxft.commands import cli
+from jaxft.system import terminal
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -21,17 +22,11 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     terminal.quiet_libraries()
 
-    from jaxft import api, hosts
+    from jaxft.commands.export import run_export
+    from jaxft.devices import hosts
 
     hosts.start(options)
-    api.export(
-        options.run,
-        options.out,
-        checkpoint=options.checkpoint,
-        format=options.format,
-        dtype=options.dtype,
-        base=options.base,
-    )
+    run_export(options.run, options.out, options.checkpoint, options.format, options.dtype, options.base)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxft import cli, settings, terminal
+from jaxft.commands import cli
+from jaxft.config import loading
 from jaxft.errors import UserError
+from jaxft.system import terminal
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     asked.add_argument("--database", type=Path, metavar="FILE", help="opened read-only")
     parser.add_argument("--question", metavar="TEXT", help="with --database")
     parser.add_argument("--evidence", default="", metavar="TEXT", help="a hint that goes with the question")
-    arguments, overrides = settings.split_overrides(arguments)
+    arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     if bool(options.database) != bool(options.question) or (options.checkpoint and not options.run):
         parser.error("--database and --question go together, and --checkpoint goes with --run")
@@ -30,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"--database {options.database} is not a file.")
     terminal.quiet_libraries()
 
-    from jaxft.loaded import LoadedModel
+    from jaxft.commands.load import LoadedModel
 
     with terminal.on_standard_error():  # So that the answer alone can be piped on.
         loaded = LoadedModel(
@@ -48,10 +50,8 @@ def main(arguments: Sequence[str]) -> None:
         result.columns,
         [["NULL" if cell is None else f"{cell!s:.200}" for cell in row] for row in result.rows],
     )
-    terminal.say(
-        f"{result.count:,} row(s)"
-        + f", the first {len(result.rows)} shown" * (result.count > len(result.rows))
-    )
+    shown = f", the first {len(result.rows)} shown" if result.count > len(result.rows) else ""
+    terminal.say(f"{result.count:,} row(s){shown}")
 
 
 if __name__ == "__main__":

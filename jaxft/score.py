@@ -8,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxft import cli, cpus
+from jaxft.commands import cli
 from jaxft.errors import UserError
+from jaxft.sql.worker import Limits
+from jaxft.system import cpus
 from jaxft.tasks.base import Score
-from jaxft.tasks.bird import data, execute, layout, metrics, own
-from jaxft.tasks.bird.worker import Limits
+from jaxft.tasks.bird import layout, metrics, question_files
 
 
 def _subset(
-    questions: Sequence[data.Question], predictions: Sequence[data.Prediction], path: Path
-) -> list[data.Question]:
+    questions: Sequence[question_files.Question], predictions: Sequence[question_files.Prediction], path: Path
+) -> list[question_files.Question]:
     by_key = {str(question.index): question for question in questions}
     for prediction in predictions:
         question = by_key.get(prediction.key)
@@ -29,7 +30,9 @@ def _subset(
     return [by_key[prediction.key] for prediction in predictions]
 
 
-def _warn_if_misaligned(questions: Sequence[data.Question], predictions: Sequence[data.Prediction]) -> None:
+def _warn_if_misaligned(
+    questions: Sequence[question_files.Question], predictions: Sequence[question_files.Prediction]
+) -> None:
     """The official scripts pair by file order whatever the file says, and their figures are the aim."""
     keys, indices = [each.key for each in predictions], [str(each.index) for each in questions]
     strangers = sum(
@@ -45,14 +48,14 @@ def _warn_if_misaligned(questions: Sequence[data.Question], predictions: Sequenc
     print(f"warning: predictions are paired with questions in file order, but {problem}.", file=sys.stderr)
 
 
-def _source(path: Path, predictions: Path) -> data.Source:
-    if own.is_own(path):
-        return own.find_table(path, others=[predictions])
+def _source(path: Path, predictions: Path) -> question_files.Source:
+    if layout.is_own(path):
+        return layout.find_table(path, others=[predictions])
     return layout.require_split(path, "dev", "minidev", "train", "test")
 
 
-def _score(question: data.Question, prediction: data.Prediction, *, r_ves: bool) -> Score:
-    return execute.score(question.database, question.sql, prediction.sql, Limits(), r_ves=r_ves)
+def _score(question: question_files.Question, prediction: question_files.Prediction, *, r_ves: bool) -> Score:
+    return metrics.score(question.database, question.sql, prediction.sql, Limits(), r_ves=r_ves)
 
 
 def _figures(scores: Sequence[Score]) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def _figures(scores: Sequence[Score]) -> dict[str, Any]:
     return {"questions": len(scores), "correct": correct, **metrics.means(scores)}
 
 
-def _report(questions: Sequence[data.Question], scores: Sequence[Score]) -> dict[str, Any]:
+def _report(questions: Sequence[question_files.Question], scores: Sequence[Score]) -> dict[str, Any]:
     groups = metrics.by_difficulty([question.difficulty for question in questions], scores)
     breakdown = {name: _figures(group) for name, group in groups.items()}
     return _figures(scores) | {
@@ -101,8 +104,8 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     split = _source(options.data.expanduser(), options.predictions.expanduser())
-    questions = data.read_questions(split)
-    predictions = data.read_predictions(options.predictions.expanduser())
+    questions = question_files.read_questions(split)
+    predictions = question_files.read_predictions(options.predictions.expanduser())
     if options.subset:
         questions = _subset(questions, predictions, options.predictions)
     elif len(predictions) != len(questions):

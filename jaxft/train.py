@@ -3,22 +3,24 @@
 import time
 from collections.abc import Sequence
 
-from jaxft import cli, settings, terminal
+from jaxft.commands import cli
+from jaxft.config import loading
+from jaxft.system import terminal
 
 
 def main(arguments: Sequence[str]) -> None:
     started = time.monotonic()
     parser = cli.make_parser("train", __doc__)
-    settings.add_config_argument(parser)
+    cli.add_config_argument(parser)
     cli.add_host_arguments(parser)
-    arguments, overrides = settings.split_overrides(arguments)
+    arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     terminal.quiet_libraries()
-    recipe, config = settings.load_config(options.config, overrides)
+    recipe, config = loading.load_config(options.config, overrides)
 
     # JAX takes seconds to import, which --help and a mistyped key should not wait for.
-    from jaxft import hosts
-    from jaxft.trainer import run_training
+    from jaxft.commands.train import run_training
+    from jaxft.devices import hosts
 
     hosts.start(options)
     run_training(recipe, config, started)

@@ -18,14 +18,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare c
 from benchmarking import compare, shapes
 from benchmarking.work import Work
 
-from jaxft import cli, settings, terminal
-from jaxft.config import Config
+from jaxft.commands import cli
+from jaxft.config import loading
+from jaxft.config.keys import Config
 from jaxft.data.corpus import TokenSequence, write_corpus
-from jaxft.data.encode import Encoder
-from jaxft.data.plan import Packing
+from jaxft.data.encode import ExampleEncoder
+from jaxft.data.rows import Packing
 from jaxft.data.stream import Stream
 from jaxft.hf.base_model import BaseModel
 from jaxft.hf.hub import find_model
+from jaxft.system import terminal
 from jaxft.tasks.bird import BirdTask
 from jaxft.tasks.text import TextTask
 
@@ -62,7 +64,7 @@ def real_examples(
     work: str, path: str, config: Config, base: BaseModel
 ) -> tuple[list[TokenSequence], list[int]]:
     """With the stop tokens. For evaluation, the prompts."""
-    encoder = Encoder(base.tokenizer, config.model.max_length, base.declared_spec.vocabulary)
+    encoder = ExampleEncoder(base.tokenizer, config.model.max_length, base.declared_spec.vocabulary)
     task = TextTask(path=path) if work in ("text", "memory") else BirdTask(path=path)
     if work != "evaluation":
         return list(encoder.split(task, "train").corpus()), []
@@ -89,7 +91,7 @@ def typical_steps(stream: Stream, count: int) -> tuple[list[list[int]], list[int
 
 
 def prepare(options: argparse.Namespace, keys: dict[str, str], folder: Path) -> Work:
-    config, is_training = settings.resolve({}, keys), options.work != "evaluation"
+    config, is_training = loading.resolve({}, keys), options.work != "evaluation"
     if options.data:
         base = BaseModel(find_model(config.model.name))
         examples, stop_tokens = real_examples(options.work, options.data, config, base)
@@ -135,7 +137,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--peer", nargs="+", default=[], help=f"settings to try, as words joined by +, or `none`. {words}"
     )
-    arguments, overrides = settings.split_overrides(arguments)
+    arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     if not (options.data or options.random_weights) or min(options.rounds, options.steps) < 1:
         parser.error("give --data or --random-weights, and at least one round of one step")
@@ -144,7 +146,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"--peer has no word {unknown.pop()}")
     terminal.quiet_libraries()
     keys = COMMON | WORKS[options.work] | overrides
-    peers = options.peer or ["trl+checkpointing"] * (options.work == "memory")
+    peers = options.peer or (["trl+checkpointing"] if options.work == "memory" else [])
     with tempfile.TemporaryDirectory() as folder:
         try:
             compare.compare(prepare(options, keys, Path(folder)), peers, options.rounds)

@@ -25,7 +25,7 @@ from jaxft.attention.check import TOLERANCES, relative_error, tree_row
 from jaxft.attention.dispatch import Kernel, attend_locally, xla_kernel
 from jaxft.attention.flash import Blocks
 from jaxft.attention.mask import Mask
-from jaxft.precision import nvidia_generation
+from jaxft.devices.precision import nvidia_generation
 
 MASKS = ("causal", "packed", "bird")
 GPU_SWEEP = [(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]

@@ -12,10 +12,10 @@ from pathlib import Path
 import jax
 from benchmarking.shapes import write_random_model
 
-from jaxft import settings
-from jaxft.hf.merged import export_merged
-from jaxft.job import Job
-from jaxft.training import state
+from jaxft.commands.model_setup import open_model
+from jaxft.config import loading
+from jaxft.exports.merged import export_merged
+from jaxft.exports.tuned import Tuned
 
 
 def resident(field: str) -> int:
@@ -29,16 +29,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = write_random_model(Path(name, "model"), "qwen2.5-1.5b")
         keys = {"model.dtype": "bfloat16", "adapter.kind": options.kind, "adapter.targets": "all-linear"}
-        job = Job(settings.resolve({"model.name": str(folder), **keys}))
+        _, adapted = open_model(loading.resolve({"model.name": str(folder), **keys}))
         before = resident("VmRSS")
         print(f"{(folder / 'model.safetensors').stat().st_size / 1e9:.2f} GB stored")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        trainable, frozen = jax.block_until_ready(
-            (job.initial_trainable(), state.load_frozen(job.base, job.model))
-        )
+        trainable, frozen = jax.block_until_ready((adapted.initial_trainable(0), adapted.load_frozen()))
         held = sum(array.nbytes for array in (trainable | frozen).values())
         print(f"arrays {held / 1e9:.2f} GB; loading {(resident('VmHWM') - before - held) / 1e9:.2f} GB more")
-        export_merged(job.tuned(trainable), Path(name, "export"))
+        export_merged(Tuned(adapted.base, adapted.model, adapted.adapter, trainable), Path(name, "export"))
         print(f"loading and exporting {(resident('VmHWM') - before - held) / 1e9:.2f} GB more")
 
 

@@ -8,26 +8,29 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxft import settings, terminal
+from jaxft.commands import data_setup, model_setup
+from jaxft.config import loading
 from jaxft.data.pack import used_tokens
-from jaxft.job import Job
+from jaxft.system import terminal
 from jaxft.tasks.bird import layout
 
 
 def prepare(label: str, data: Path, keys: dict[str, str]) -> None:
-    job = Job(settings.load_config("bird", keys | {"tasks.bird.path": str(data)})[1])
-    job.encoder  # noqa: B018 - loading the tokenizer does not depend on the data
+    config, adapted = model_setup.open_model(
+        loading.load_config("bird", keys | {"tasks.bird.path": str(data)})[1]
+    )
+    adapted.base.example_encoder  # noqa: B018 - loading the tokenizer does not depend on the data
     started = time.perf_counter()
-    stream = job.stream(job.splits("train"))
+    stream = data_setup.plan_stream(config, adapted, data_setup.read_splits(config, adapted.base, "train"))
     seconds, rows = time.perf_counter() - started, stream.epochs[0]
-    fill = sum(used_tokens(stream.sequences, row) for row in rows) / (len(rows) * job.config.row_length)
+    fill = sum(used_tokens(stream.sequences, row) for row in rows) / (len(rows) * config.row_length)
     terminal.say(f"{label}: {seconds:.1f} s; the rows are {fill:.1%} full")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder that holds BIRD's train split")
-    arguments, keys = settings.split_overrides(sys.argv[1:])
+    arguments, keys = loading.split_overrides(sys.argv[1:])
     data = parser.parse_args(arguments).data
     terminal.quiet_libraries()
     with tempfile.TemporaryDirectory() as folder:

@@ -9,9 +9,9 @@ bin=$scratch/environment/bin
 
 # Those that need no torch, and take seconds.
 quick=(
-  tests/bird tests/sft/test_{saved_tables,sft_records}.py
-  tests/attention/test_selection.py
-  tests/test_{api,bad_input,checkpoints,faults,packing,released,settings}.py
+  tests/{config,sql,tools} tests/readers/test_saved_tables.py tests/tasks/bird/test_bird_*.py tests/tasks/sft/test_sft_records.py
+  tests/attention/test_backends.py tests/commands/test_{api,bad_input,lowering}.py tests/data/test_packing.py
+  tests/runs/test_{checkpoints,faults,released}.py tests/devices/test_compile_cache.py tests/project/test_public_names.py
 )
 
 pip() {

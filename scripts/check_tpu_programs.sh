@@ -29,8 +29,8 @@ kernels newest &
 newest=$!
 kernels oldest
 wait $newest
-if [ "${compiler[oldest]}" = tpu ]; then step=tests/compiled_for_tpu.py; else step=tests/test_lowering.py; fi
-XLA_FLAGS= $run oldest "${compiler[oldest]}" -m pytest "$step"
+if [ "${compiler[oldest]}" = tpu ]; then step=compiled_for_tpu.py; else step=test_lowering.py; fi
+XLA_FLAGS= $run oldest "${compiler[oldest]}" -m pytest "tests/commands/$step"
 
 for age in "${missing[@]}"; do
   echo "NOT COMPILED for a TPU on the $age jax: libtpu could not be installed, so the programs were only lowered."

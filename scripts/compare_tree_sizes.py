@@ -18,17 +18,21 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
 
-from jaxft import cli, settings, terminal
-from jaxft.batch import Batch
+from jaxft.adapters.adapted import AdaptedModel
+from jaxft.commands import cli
+from jaxft.commands.model_setup import open_model
+from jaxft.config import loading
+from jaxft.config.keys import Config
+from jaxft.data.batch import Batch
 from jaxft.data.corpus import Selection, TokenSequence
 from jaxft.data.pack import pack
-from jaxft.data.plan import Packing, Planner
-from jaxft.job import Job
+from jaxft.data.rows import Packing, Planner
 from jaxft.models.base import Weights
+from jaxft.models.losses import target_losses
+from jaxft.system import terminal
 from jaxft.tasks import Context, Example
 from jaxft.tasks.bird import BirdTask
-from jaxft.training import state
-from jaxft.training.loss import loss_and_gradients, target_losses
+from jaxft.training.objective import loss_and_gradients
 from jaxft.training.optimizer import descend, learning_rate, make_optimizer
 
 KEYS = {
@@ -59,21 +63,22 @@ class SchemaFirst(BirdTask):
 
 
 class Study:
-    def __init__(self, job: Job, data: str, questions: int) -> None:
+    def __init__(self, config: Config, adapted: AdaptedModel, data: str, questions: int) -> None:
         task = SchemaFirst(path=data, prompt="compact", holdout_databases=HELD_OUT_DATABASES)
         splits = [
-            job.encoder.split(task, name, limit=limit)
+            adapted.base.example_encoder.split(task, name, limit=limit)
             for name, limit in (("train", questions), ("validation", HELD_OUT_QUESTIONS))
         ]
         for split in splits:
             databases = {example.info["db_id"] for example in split.conversations}
             terminal.say(f"{len(split.corpus())} questions on {len(databases)} databases")
-        self.job, (self.train, self.held_out) = job, (split.corpus() for split in splits)
+        self.config, self.adapted = config, adapted
+        (self.train, self.held_out) = (split.corpus() for split in splits)
         self.frozen, self.optimizer = (
-            state.load_frozen(job.base, job.model),
-            make_optimizer(job.config.optimizer),
+            adapted.load_frozen(),
+            make_optimizer(config.optimizer),
         )
-        self.losses = jax.jit(lambda weights, row: target_losses(job.model, weights, row))
+        self.losses = jax.jit(lambda weights, row: target_losses(adapted.model, weights, row))
         self.add_row, self.update = (
             jax.jit(self._add_row),
             jax.jit(functools.partial(descend, self.optimizer)),
@@ -82,11 +87,11 @@ class Study:
     def _add_row(self, total: Weights, trainable: Weights, frozen: Weights, row: Batch, seed: Any) -> Weights:
         keys = jax.random.key(seed)[None]
         return jax.tree.map(
-            jnp.add, total, loss_and_gradients(self.job.model, trainable, frozen, row, keys)[1]
+            jnp.add, total, loss_and_gradients(self.adapted.model, trainable, frozen, row, keys)[1]
         )
 
     def rows(self, examples: Sequence[TokenSequence], tree_size: int) -> list[Batch]:
-        length = self.job.config.row_length
+        length = self.config.row_length
         planned = Planner(examples, Packing(length, tree_size)).in_order()
         return [pack(examples, [row], length, 1)[0] for row in planned]
 
@@ -100,7 +105,7 @@ class Study:
         generator = np.random.default_rng(seed)
         # To the planner a step is one row, of any length and `per_step` examples.
         steps = Planner(self.train, Packing(sys.maxsize, tree_size, per_step)).shuffled(generator)
-        trainable, tokens = state.initial_trainable(self.job.base, self.job.model, seed), 0
+        trainable, tokens = self.adapted.initial_trainable(seed), 0
         moments = self.optimizer.init(trainable)
         for done, trees in enumerate(steps):
             rows = self.rows(Selection(self.train, [index for tree in trees for index in tree]), tree_size)
@@ -110,7 +115,7 @@ class Study:
                 row = row._replace(target_weight=row.target_weight / count)
                 gradients = self.add_row(gradients, trainable, self.frozen, row, generator.integers(2**31))
                 tokens += int(np.count_nonzero(row.visible_until))
-            rate = learning_rate(self.job.config.optimizer, done, len(steps))
+            rate = learning_rate(self.config.optimizer, done, len(steps))
             trainable, moments = self.update(trainable, moments, gradients, rate)
         return self.held_out_loss(trainable), float(np.mean([len(trees) for trees in steps])), tokens
 
@@ -122,11 +127,13 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--per-step", type=int, nargs="+", default=[32], help="examples in a step")
     parser.add_argument("--tree-sizes", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--seeds", type=int, default=2)
-    arguments, overrides = settings.split_overrides(arguments)
+    arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     terminal.quiet_libraries()
-    study = Study(Job(settings.resolve({}, KEYS | overrides)), options.data, options.questions)
-    terminal.say(f"before training: {study.held_out_loss(study.job.initial_trainable()):.4f}")
+    study = Study(*open_model(loading.resolve({}, KEYS | overrides)), options.data, options.questions)
+    terminal.say(
+        f"before training: {study.held_out_loss(study.adapted.initial_trainable(study.config.seed)):.4f}"
+    )
     for per_step in options.per_step:
         for tree_size in options.tree_sizes:
             losses, trees, tokens = np.transpose(

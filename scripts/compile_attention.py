@@ -23,7 +23,7 @@ from jaxft.attention.dispatch import Kernel, attend
 from jaxft.attention.mask import Mask
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
-from jaxft.targets import Target
+from jaxft.devices.targets import Target
 
 HEAD_SIZES = (64, 80, 96, 128, 256)
 MESH = {"data": 1, "fsdp": 2, "tensor": 1, "context": 2}

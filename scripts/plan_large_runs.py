@@ -17,12 +17,12 @@ import jax
 from benchmarking.shapes import SHAPES, write_model
 from compile_attention import count_kernels
 
-from jaxft import settings
-from jaxft.config import MeshConfig
-from jaxft.job import Job
+from jaxft.commands.model_setup import open_model
+from jaxft.commands.plan import Memory, Sizer
+from jaxft.config import loading
+from jaxft.config.keys import MeshConfig
+from jaxft.devices.targets import Target
 from jaxft.models.base import is_stacked
-from jaxft.sizing import Memory, Sizer
-from jaxft.targets import Target
 
 QWEN_7B, LLAMA_8B, LLAMA_70B = (SHAPES[name] for name in ("qwen2.5-7b", "llama-3-8b", "llama-3-70b"))
 LONG = {"model.max_length": "131072", "train.rows_per_step": "1", "mesh.context": "-1"}
@@ -44,10 +44,9 @@ def compile_case(
     folder: Path, recipe: str, model: dict[str, Any], target: str, keys: dict[str, str]
 ) -> tuple[Memory, list[str], list[str]]:
     """The memory, and the weights that the program gathers as whole stacks and as single layers."""
-    _, config = settings.load_config(recipe, {"model.name": str(write_model(folder, model)), **keys})
-    sizer = Sizer(
-        Job(dataclasses.replace(config, mesh=MeshConfig())), Target.named(target), config.row_length
-    )
+    _, config = loading.load_config(recipe, {"model.name": str(write_model(folder, model)), **keys})
+    _, adapted = open_model(dataclasses.replace(config, mesh=MeshConfig()))
+    sizer = Sizer(adapted, Target.named(target), config.row_length)
     memory = sizer.measure(config)
     text = memory.program.as_text() if memory.program else ""
     results = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))

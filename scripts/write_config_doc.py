@@ -1,11 +1,11 @@
-"""Rewrites the table of keys in docs/configuration.md from the schema in jaxft/config.py."""
+"""Rewrites the table of keys in docs/configuration.md from the schema in jaxft/config/keys.py."""
 
 import dataclasses
 import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxft.config import Config
+from jaxft.config.keys import Config
 
 PAGE = Path(__file__).parent.parent / "docs/configuration.md"
 HEADER = "| key | default | meaning |\n|---|---|---|\n"

@@ -4,15 +4,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxft.adapters.partition import AdapterParam
+from jaxft.adapters.base import Change
+from jaxft.devices import sharding
 from jaxft.models.base import Model
-from jaxft.models.layers import DropoutKeys, Embedding, Linear, declare, project
+from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, declare, project
 
 
 def attach_new_rows(model: Model, tokens: range) -> None:
     model.embedding = NewRowsEmbedding(model.embedding, tokens)
     model.head = NewRowsHead(model.head, tokens)
+
+
+def merged_change(trained: jax.Array, tokens: range) -> Change:
+    """Puts the trained rows in their places. Every host must call it."""
+    new = np.asarray(sharding.gather(trained))
+
+    def with_new_rows(rows: slice, base: np.ndarray) -> np.ndarray:
+        index, exact = np.arange(rows.start, rows.stop) - tokens.start, base.copy()
+        is_new = (index >= 0) & (index < len(new))
+        exact[is_new] = new[index[is_new]]
+        return exact
+
+    return with_new_rows
 
 
 class NewRowsEmbedding(Embedding):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxft import sharding
 from jaxft.attention.mask import Mask
 from jaxft.attention.xla import XlaKernel
+from jaxft.devices import sharding
 
 SAVED = "attention"
 """Names the output and log-sum-exp, so that rematerialisation can keep them."""

@@ -12,7 +12,12 @@ class Mask:
     """Query i sees key j when j <= i < visible_until[j], and their positions are less than `window` apart.
 
     The queries are the keys from `query_offset` on, so query q of the array has i = query_offset + q.
-    A key with visible_until[j] <= j is padding.
+    A key with visible_until[j] <= j is padding. The examples `a b C` and `a b D E` share `a b`:
+
+        key             a b C D E .
+        visible_until   5 5 3 5 5 0
+        query C sees    x x x
+        query E sees    x x   x x        not C, whose branch ended at index 3
     """
 
     visible_until: jax.Array  # [R, K]

@@ -1,1 +1,1 @@
-"""From a task's examples to rows: encode, pack, stream."""
+"""From a task's examples to batches: tokenise, plan rows of prefix trees, pack them, stream them."""

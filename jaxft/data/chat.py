@@ -38,7 +38,7 @@ def adds_bos(tokenizer: Any) -> bool:
 
 def plain_template(tokenizer: Any) -> str:
     """For a model that has no chat template."""
-    return "{{ bos_token }}" * adds_bos(tokenizer) + _PLAIN_TURNS
+    return "{{ bos_token }}" + _PLAIN_TURNS if adds_bos(tokenizer) else _PLAIN_TURNS
 
 
 class ChatFormat:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,13 +58,7 @@ class Corpus(Sequence[TokenSequence]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    @overload
-    def __getitem__(self, index: int) -> TokenSequence: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[TokenSequence]: ...
-    def __getitem__(self, index: int | slice) -> TokenSequence | list[TokenSequence]:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
+    def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
         part = bisect.bisect_right(self._starts, index) - 1
         offsets, ids, trained = self._parts[part]

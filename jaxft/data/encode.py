@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxft import cache, storage
 from jaxft.data.chat import ChatFormat, adds_bos, token_ids
 from jaxft.data.corpus import Corpus, TokenSequence, write_corpus
 from jaxft.data.pairs import PairFormat
 from jaxft.errors import UserError
+from jaxft.system import cache, storage
 from jaxft.tasks import Context, Example, Task, Tokens
 
 # Part of every cache key. Raise it when the same examples would be encoded differently, or a task
@@ -31,7 +31,7 @@ class Split:
     digest: str
     notes: Counter[str]
     has_conversations: bool
-    """Also where a fingerprint spared reading them, and `conversations` is empty."""
+    """True also for a cached split that was not read again, whose `conversations` is empty."""
 
     @property
     def is_scored(self) -> bool:
@@ -42,13 +42,19 @@ class Split:
         return Corpus([self.folder])
 
 
+Splits = dict[str, tuple[Task, Split]]
+"""The train, validation or test split of each task, by the task's name."""
+
+
 @dataclasses.dataclass
-class Encoder:
+class ExampleEncoder:
+    """Tokenises tasks' examples for one model."""
+
     tokenizer: Any
     max_length: int
     vocabulary: int
     start_token: int | None = None
-    """The decoder's, if the model has an encoder."""
+    """What an encoder-decoder starts its answer from. None for a decoder."""
 
     @functools.cached_property
     def chat(self) -> ChatFormat | PairFormat:

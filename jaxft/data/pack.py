@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxft.batch import Batch
+from jaxft.data.batch import Batch
 from jaxft.data.corpus import TokenSequence
-from jaxft.data.plan import Packing, Planner, Row
-from jaxft.data.sharing import common_prefix, sort_key
+from jaxft.data.rows import Packing, Planner, Row, common_prefix, sort_key
 
 
 def plan_once(sequences: Sequence[TokenSequence], packing: Packing) -> tuple[list[Row], int]:
@@ -26,7 +25,7 @@ def used_tokens(sequences: Sequence[TokenSequence], row: Row) -> int:
 
 
 def target_length(sequences: Sequence[TokenSequence], rows: Iterable[Row], packing: Packing) -> int:
-    """How long the list of targets must be."""
+    """The length of a batch's list of targets: a whole row's, unless the model's work grows with it."""
     if not packing.trims_targets:
         return packing.row_length
     count = functools.cache(lambda index: int(sequences[index].trained.sum()))
@@ -59,6 +58,11 @@ def pack(
 
 
 def _fill(out: Batch, sequences: Sequence[TokenSequence], row: Row) -> dict[int, int]:
+    """Writes one row, a tree at a time. Sorted, a sequence shares its prefix with the one before it.
+
+    For the tree in `Batch`: `a b C` takes the indices 0 to 2, all visible until 3. `a b D E` shares two
+    tokens and adds the indices 3 and 4, so its path is 0 1 3 4, and those become visible until 5.
+    """
     parents, weights = np.zeros_like(out.tokens), np.zeros_like(out.target_weight)
     ends, used = {}, 0
     for tree in row:

@@ -4,16 +4,16 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxft.batch import Batch
-from jaxft.config import TrainConfig
-from jaxft.data import mixing
+from jaxft.config.keys import TrainConfig
+from jaxft.data.batch import Batch
 from jaxft.data.corpus import Selection, TokenSequence
 from jaxft.data.pack import pack, target_length, trim_targets
-from jaxft.data.plan import Packing, Planner, Row
+from jaxft.data.rows import Packing, Planner, Row
+from jaxft.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,18 +22,18 @@ class StepData:
     """With a leading axis of microbatches."""
     examples: list[int]
     tokens: int
-    """In the step's examples, as if they shared nothing."""
+    """How many the step's examples hold, counted as if they shared nothing."""
     whole_batch: Callable[[], Batch]
     """Gives `batch` with the other hosts' rows filled in too."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixture:
-    """The tasks whose examples follow one another in the sequences."""
+    """How several tasks share an epoch. Their examples lie one task after another in the sequences."""
 
     sizes: Sequence[int]
     counts: Sequence[int]
-    """Examples in an epoch."""
+    """How many examples of each task an epoch holds, repeats included."""
     has_own_prefixes: bool = False
     """Then a row holds one task, and task i uses prefix i."""
 
@@ -67,7 +67,7 @@ class Stream:
         mixture, generator, rows = self.mixture, np.random.default_rng([self.seed or 0, epoch]), []
         groups = [
             group
-            for tasks in mixing.passes(mixture.sizes, mixture.counts, epoch, self.seed)
+            for tasks in passes(mixture.sizes, mixture.counts, epoch, self.seed)
             for group in (tasks if mixture.has_own_prefixes else [np.concatenate(tasks)])
         ]
         for group in groups:
@@ -111,7 +111,11 @@ class Stream:
         )
 
     def iterate(self, done: int, row_shards: int, own: Container[int] | None = None) -> Iterator[StepData]:
-        """The remaining steps, packed ahead of time on another thread."""
+        """The remaining steps, packed ahead of time on another thread.
+
+        Grain only prefetches. Its packers cannot share prefixes, and its saved position does not restore
+        under another number of hosts, whereas a step's number does.
+        """
         import grain  # Here, so that the step can be built on machines that lack it.
 
         steps = grain.MapDataset.range(done, self.steps).map(
@@ -124,3 +128,34 @@ def padded_rows(train: TrainConfig, row_shards: int) -> int:
     """Rows in a step, with the weightless ones that give each device and microbatch as many."""
     parts = row_shards * train.microbatches
     return math.ceil(train.rows_per_step / parts) * parts
+
+
+def epoch_counts(sizes: Sequence[int], weights: Mapping[str, float | None], temperature: float) -> list[int]:
+    """Examples of each task in an epoch. Tasks are only ever repeated, so an epoch holds every example."""
+    given = [weight for weight in weights.values() if weight is not None]
+    if not given:
+        return [round(size * (max(sizes) / size) ** (1 - 1 / temperature)) for size in sizes]
+    if temperature != 1 or len(given) < len(weights) or min(given) <= 0:
+        shown = ", ".join(f"tasks.{name}.weight={weight}" for name, weight in weights.items())
+        raise UserError(f"{shown}: give every task a weight above 0, or set data.temperature, but not both.")
+    scale = max(size / weight for size, weight in zip(sizes, given, strict=True))
+    return [round(weight * scale) for weight in given]
+
+
+def passes(
+    sizes: Sequence[int], counts: Sequence[int], epoch: int, seed: int | None
+) -> list[list[np.ndarray]]:
+    """An epoch as passes that repeat nothing, so that copies of an example fall into different rows.
+
+    Each pass holds, for each task, indices into all tasks' examples. A last, partial pass over a task
+    goes on in the next epoch where it stopped.
+    """
+    tasks = []
+    for start, size, count in zip(itertools.accumulate([0, *sizes]), sizes, counts, strict=False):
+        order = np.arange(size) if seed is None else np.random.default_rng([seed, start]).permutation(size)
+        whole, extra = divmod(count, size)
+        partial = np.sort(np.roll(order, -epoch * extra)[:extra])
+        tasks.append(
+            [start + indices for indices in [np.arange(size)] * whole + ([partial] if extra else [])]
+        )
+    return [list(each) for each in itertools.zip_longest(*tasks, fillvalue=np.zeros(0, int))]

@@ -1,1 +1,1 @@
-"""Generation."""
+"""Generating text from a model: greedily, by sampling, or by beam search."""

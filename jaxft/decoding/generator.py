@@ -1,6 +1,7 @@
 """Batched decoding. Prompts are packed as in training, so a shared prefix is computed once."""
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxft import sharding
-from jaxft.batch import Batch
+from jaxft.data.batch import Batch
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.pack import pack, plan_once
-from jaxft.data.plan import Packing
+from jaxft.data.rows import Packing
 from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
-from jaxft.decoding.slots import DecodeLoop, Slots
+from jaxft.decoding.slots import Cache, DecodeLoop, Slots
+from jaxft.devices import sharding
 from jaxft.models.base import Weights
-from jaxft.models.cache import Cache
 
 Prompts = Sequence[Sequence[int]]
 Advance = Callable[[int], Any]
@@ -31,12 +31,19 @@ def ignore(count: int) -> None:
     pass
 
 
+@dataclasses.dataclass(eq=False)
 class BaseGenerator(abc.ABC):
-    def __init__(
-        self, model: Any, max_new_tokens: int, stop_tokens: Sequence[int], sampling: Sampling
-    ) -> None:
-        self.model, self.max_new_tokens, self.stop_tokens = model, max_new_tokens, tuple(stop_tokens)
-        self.sampling, self._residence = sampling, Residence(model)
+    """Turns prompts into answers, both as token ids."""
+
+    model: Any
+    packing: Packing
+    max_new_tokens: int
+    stop_tokens: Sequence[int]
+    sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
+    beams: int = 1
+
+    def __post_init__(self) -> None:
+        self._residence = Residence(self.model)
 
     def __call__(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
@@ -57,17 +64,9 @@ class BaseGenerator(abc.ABC):
 class Generator(BaseGenerator):
     """For decoders. All samples of a prompt go on from one prefill."""
 
-    def __init__(
-        self,
-        model: Any,
-        packing: Packing,
-        max_new_tokens: int,
-        stop_tokens: Sequence[int],
-        sampling: Sampling | None = None,
-    ) -> None:
-        super().__init__(model, max_new_tokens, stop_tokens, sampling or Sampling())
-        self.packing = packing
-        self._decode_rows = jax.jit(self._decode, out_shardings=sharding.replicated(model.runtime.mesh))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._decode_rows = jax.jit(self._decode, out_shardings=sharding.replicated(self.model.runtime.mesh))
 
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0

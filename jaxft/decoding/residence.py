@@ -12,8 +12,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jaxft import hosts, sharding, terminal
+from jaxft.devices import hosts, sharding
 from jaxft.models.base import Model, Weights
+from jaxft.system import terminal
 
 # The other half is for the prompts' activations and the cache of keys and values.
 _SHARE_OF_FREE_MEMORY = 0.5

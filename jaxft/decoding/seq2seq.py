@@ -1,16 +1,15 @@
 """Generation for T5: greedy, sampled or by beam search. Beams and samples share one encoded source."""
 
-from collections.abc import Sequence
+from collections.abc import Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxft import sharding
-from jaxft.decoding.beams import Beams
 from jaxft.decoding.generator import Advance, BaseGenerator, Prompts, ignore
-from jaxft.decoding.sampling import Sampling, prompt_number
+from jaxft.decoding.sampling import prompt_number
+from jaxft.devices import sharding
 from jaxft.models.base import Weights
 from jaxft.models.t5 import T5, Layer, attend_densely, masked
 
@@ -20,14 +19,12 @@ _SOURCES_ON_A_DEVICE = 8
 class Seq2SeqGenerator(BaseGenerator):
     model: T5
 
-    def __init__(
-        self, model: Any, max_new_tokens: int, stop_tokens: Sequence[int], sampling: Sampling, beams: int = 1
-    ) -> None:
-        super().__init__(model, max_new_tokens, stop_tokens, sampling)
-        self.beams, self.slots = beams, max(beams, sampling.samples)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.slots = max(self.beams, self.sampling.samples)
         self._start = jax.jit(self._encode)
         self._next = jax.jit(
-            self._step, donate_argnums=2, out_shardings=(sharding.replicated(model.runtime.mesh), None)
+            self._step, donate_argnums=2, out_shardings=(sharding.replicated(self.model.runtime.mesh), None)
         )
 
     def sample(
@@ -134,3 +131,35 @@ class Seq2SeqGenerator(BaseGenerator):
         else:
             found = self.sampling.choose(logits, numbers, jnp.indices(numbers.shape)[1], index)
         return found, self._placed(cache)
+
+
+class Beams:
+    def __init__(self, count: int, stop_tokens: Container[int], limit: int) -> None:
+        self.count, self.stop_tokens, self.limit = count, stop_tokens, limit
+        self.running: list[list[int]] = [[] for _ in range(count)]
+        # All beams start alike, so only the first may be continued.
+        self.scores = np.where(np.arange(count) == 0, 0, -1e9).astype(np.float32)
+        self.finished: list[tuple[float, list[int]]] = []
+        self.is_done = False
+
+    def extend(self, log_probabilities: np.ndarray, tokens: np.ndarray) -> tuple[list[int], list[int]]:
+        """From each beam's likeliest tokens, [beams, candidates], to the new beams' parents and tokens."""
+        totals, length = self.scores[:, None] + log_probabilities, len(self.running[0]) + 1
+        going_on: list[tuple[float, int, int]] = []
+        for rank, flat in enumerate(np.argsort(-totals, axis=None, kind="stable")):
+            parent, column = divmod(int(flat), totals.shape[1])
+            total, token = totals[parent, column], int(tokens[parent, column])
+            ends = token in self.stop_tokens
+            if (ends or length == self.limit) and rank < self.count and not self.is_done:
+                self.finished.append((total / length, [*self.running[parent], token]))
+            if not ends and len(going_on) < self.count:
+                going_on.append((total, parent, token))
+        self.finished = sorted(self.finished, key=lambda pair: -pair[0])[: self.count]
+        scores, parents, last = zip(*going_on, strict=True)
+        self.running = [[*self.running[parent], token] for parent, token in zip(parents, last, strict=True)]
+        self.scores = np.array(scores)
+        self.is_done |= len(self.finished) == self.count and scores[0] / length <= self.finished[-1][0]
+        return list(parents), list(last)
+
+    def best(self) -> list[int]:
+        return self.finished[0][1]

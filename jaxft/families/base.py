@@ -5,19 +5,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxft import storage
 from jaxft.errors import UserError
+from jaxft.families.architectures import Architecture
 from jaxft.models.layers import ACTIVATIONS
 from jaxft.models.rope import TYPES
 from jaxft.models.spec import Spec
+from jaxft.system import storage
 
 REQUIRED: Any = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
+    """A JSON file of settings, whose values are checked as they are read."""
+
     values: Mapping[str, Any]
     source: str
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """For the keys that the file leaves out."""
 
     @classmethod
     def read(cls, path: Path) -> "ModelSettings":
@@ -27,8 +32,8 @@ class ModelSettings:
         return cls(values, str(path))
 
     def get(self, name: str, kind: Any, default: Any = REQUIRED) -> Any:
-        """`default` must be that of the family's config class in transformers."""
-        value = self.values.get(name)
+        """`default` is for a null, and for a key that has no default of its own."""
+        value = self.values.get(name, self.defaults.get(name))
         if value is None:
             if default is REQUIRED:
                 raise UserError(f"{self.source} lacks {name}.")
@@ -43,20 +48,19 @@ class ModelSettings:
             raise self.refuse(name, "It must be at least 1.")
         return value
 
-    def with_defaults(self, **defaults: Any) -> "ModelSettings":
-        """For keys whose absence means something other than null does."""
-        return ModelSettings(defaults | dict(self.values), self.source)
+    def changed(self, values: Mapping[str, Any]) -> "ModelSettings":
+        return dataclasses.replace(self, values={**self.values, **values})
 
     def refuse(self, name: str, reason: str) -> UserError:
         return UserError(f"{self.source}: {name}={self.values.get(name)!r} is not supported. {reason}")
 
-    def shape(self, activation: str, *, head_size: int | None = None) -> dict[str, Any]:
-        """The fields of `Spec` that all families spell alike. The arguments are defaults."""
+    def shape(self) -> dict[str, Any]:
+        """The fields of `Spec` that all families spell alike."""
         width, heads = self.size("hidden_size"), self.size("num_attention_heads")
         key_value_heads = self.size("num_key_value_heads", heads)
         if heads % key_value_heads:
             raise self.refuse("num_key_value_heads", f"It must divide the {heads} attention heads.")
-        activation = self.get("hidden_act", str, activation)
+        activation = self.get("hidden_act", str)
         if activation not in ACTIVATIONS:
             raise self.refuse("hidden_act", f"Supported: {', '.join(ACTIVATIONS)}.")
         return {
@@ -65,7 +69,7 @@ class ModelSettings:
             "layers": self.size("num_hidden_layers"),
             "heads": heads,
             "key_value_heads": key_value_heads,
-            "head_size": self.size("head_dim", head_size or width // heads),
+            "head_size": self.size("head_dim", width // heads),
             "mlp_width": self.size("intermediate_size"),
             "activation": activation,
             "padding_token": self.get("pad_token_id", int, None),
@@ -80,6 +84,7 @@ class Family:
     """From a module's path in the decoder to its name in transformers, with `{i}` for the layer."""
     lora_targets: tuple[str, ...]
     """peft's default for the family."""
+    architecture: Architecture = dataclasses.field(default_factory=Architecture)
     old_rope_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The top-level spellings of `rope_theta` and `partial_rotary_factor`, where the family has its own."""
     rope_types: tuple[str, ...] = TYPES

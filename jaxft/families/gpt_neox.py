@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia: LayerNorm, a parallel residual, partial rotary, and q, k and v interleaved by head."""
 
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope
+from jaxft.families.rope import read_rope
 from jaxft.models.spec import Spec
 
 MODULES = {
@@ -20,14 +20,13 @@ OLD_ROPE_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rota
 
 def read_spec(settings: ModelSettings) -> Spec:
     # transformers reads none of these for this family, and takes the RoPE keys by their old names only.
-    values = {**settings.values, "num_key_value_heads": None, "head_dim": None, "pad_token_id": None}
-    values |= {new: values.get(old) for new, old in OLD_ROPE_KEYS.items()}
-    settings = ModelSettings(values, settings.source)
-    shape, bias = settings.shape("gelu"), settings.get("attention_bias", bool, True)
+    settings = settings.changed(dict.fromkeys(("num_key_value_heads", "head_dim", "pad_token_id")))
+    settings = settings.changed({new: settings.values.get(old) for new, old in OLD_ROPE_KEYS.items()})
+    shape, bias = settings.shape(), settings.get("attention_bias", bool, True)
     return Spec(
         **shape,
         norm="layer",
-        norm_epsilon=settings.get("layer_norm_eps", float, 1e-5),
+        norm_epsilon=settings.get("layer_norm_eps", float),
         rope=read_rope(settings, shape["head_size"], fraction=0.25),
         qkv="interleaved",
         mlp="plain",

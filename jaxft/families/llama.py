@@ -1,7 +1,7 @@
 """Llama 2 and 3, SmolLM2 and others with `model_type` llama."""
 
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope
+from jaxft.families.rope import read_rope
 from jaxft.models.spec import Spec
 
 MODULES = {
@@ -21,11 +21,11 @@ MODULES = {
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    shape = settings.shape("silu")
+    shape = settings.shape()
     attention_bias = settings.get("attention_bias", bool, False)
     return Spec(
         **shape,
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
+        norm_epsilon=settings.get("rms_norm_eps", float),
         rope=read_rope(settings, shape["head_size"]),
         qkv_bias=attention_bias,
         output_bias=attention_bias,

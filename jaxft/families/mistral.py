@@ -2,18 +2,17 @@
 
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope
+from jaxft.families.rope import read_rope
 from jaxft.models.spec import Spec
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    settings = settings.with_defaults(sliding_window=4096, num_key_value_heads=8)
     if settings.get("layer_types", list, None):
         raise settings.refuse("layer_types", "Supported: one kind of attention in all layers.")
-    shape = settings.shape("silu")
+    shape = settings.shape()
     return Spec(
         **shape,
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
+        norm_epsilon=settings.get("rms_norm_eps", float),
         rope=read_rope(settings, shape["head_size"]),
         window=settings.size("sliding_window", None),
     )

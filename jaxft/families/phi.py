@@ -2,7 +2,7 @@
 
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope
+from jaxft.families.rope import read_rope
 from jaxft.models.spec import Spec
 
 MODULES = llama.MODULES | {
@@ -16,11 +16,11 @@ MODULES = llama.MODULES | {
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    shape = settings.shape("gelu_new")
+    shape = settings.shape()
     return Spec(
         **shape,
         norm="layer",
-        norm_epsilon=settings.get("layer_norm_eps", float, 1e-5),
+        norm_epsilon=settings.get("layer_norm_eps", float),
         rope=read_rope(settings, shape["head_size"], fraction=0.5),
         head_norm=settings.get("qk_layernorm", bool, False),
         mlp="plain",

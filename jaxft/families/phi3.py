@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope, rope_parameters
+from jaxft.families.rope import read_rope, rope_parameters
 from jaxft.models.spec import Spec
 
 MODULES = llama.MODULES | {
@@ -14,16 +14,14 @@ MODULES = llama.MODULES | {
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    settings = settings.with_defaults(original_max_position_embeddings=4096, pad_token_id=32000)
     parameters = rope_parameters(settings)
     if parameters["rope_type"] in ("su", "yarn"):  # What the first checkpoints called LongRoPE.
-        renamed = {**settings.values, "rope_scaling": parameters | {"rope_type": "longrope"}}
-        settings = ModelSettings(renamed, settings.source)
-    shape = settings.shape("silu")
+        settings = settings.changed({"rope_scaling": parameters | {"rope_type": "longrope"}})
+    shape = settings.shape()
     rope = read_rope(settings, shape["head_size"], fraction=1.0)
     return Spec(
         **shape,
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-5),
+        norm_epsilon=settings.get("rms_norm_eps", float),
         rope=dataclasses.replace(rope, restarts_decoding=rope.type == "longrope"),
         window=settings.size("sliding_window", None),
         qkv="concatenated",

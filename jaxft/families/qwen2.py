@@ -2,7 +2,7 @@
 
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
-from jaxft.families.rope_settings import read_rope
+from jaxft.families.rope import read_rope
 from jaxft.models.spec import Spec
 
 
@@ -10,23 +10,21 @@ def read_window(settings: ModelSettings) -> int | None:
     """Most checkpoints name a window and switch it off."""
     if not settings.get("use_sliding_window", bool, False):
         return None
-    first, layers = settings.get("max_window_layers", int, 28), settings.size("num_hidden_layers")
+    first, layers = settings.get("max_window_layers", int), settings.size("num_hidden_layers")
     kinds = settings.get("layer_types", list, None)
     sliding = (
         {kind == "sliding_attention" for kind in kinds} if kinds else {i >= first for i in range(layers)}
     )
     if len(sliding) > 1:
         raise settings.refuse("use_sliding_window", "Supported: a window in all layers, or in none.")
-    return (
-        settings.with_defaults(sliding_window=4096).size("sliding_window", None) if True in sliding else None
-    )
+    return settings.size("sliding_window", None) if True in sliding else None
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    shape = settings.with_defaults(num_key_value_heads=32).shape("silu")
+    shape = settings.shape()
     return Spec(
         **shape,
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
+        norm_epsilon=settings.get("rms_norm_eps", float),
         rope=read_rope(settings, shape["head_size"]),
         window=read_window(settings),
         qkv_bias=True,

@@ -14,7 +14,7 @@ MODULES = llama.MODULES | {
 
 def read_spec(settings: ModelSettings) -> Spec:
     bias = settings.get("attention_bias", bool, False)
-    spec = qwen2.read_spec(settings.with_defaults(head_dim=128))
+    spec = qwen2.read_spec(settings)
     return dataclasses.replace(spec, head_norm=True, qkv_bias=bias, output_bias=bias)
 
 

@@ -1,5 +1,6 @@
 """T5 v1.0, v1.1 and Flan-T5."""
 
+from jaxft.families.architectures import EncoderDecoder
 from jaxft.families.base import Family, ModelSettings
 from jaxft.models.layers import ACTIVATIONS
 from jaxft.models.rope import Rope
@@ -30,7 +31,7 @@ def _modules(mlp: dict[str, str]) -> dict[str, str]:
 
 def _feed_forward(settings: ModelSettings) -> tuple[bool, str]:
     """Whether it is gated, and its activation."""
-    kind = settings.get("feed_forward_proj", str, "relu")
+    kind = settings.get("feed_forward_proj", str)
     activation = settings.get(
         "dense_act_fn", str, "gelu_new" if kind == "gated-gelu" else kind.split("-")[-1]
     )
@@ -40,26 +41,26 @@ def _feed_forward(settings: ModelSettings) -> tuple[bool, str]:
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    (is_gated, activation), heads = _feed_forward(settings), settings.size("num_heads", 8)
+    (is_gated, activation), heads = _feed_forward(settings), settings.size("num_heads")
     encoder_layers, buckets = (
-        settings.size("num_layers", 6),
-        settings.size("relative_attention_num_buckets", 32),
+        settings.size("num_layers"),
+        settings.size("relative_attention_num_buckets"),
     )
-    reach = settings.size("relative_attention_max_distance", 128)
+    reach = settings.size("relative_attention_max_distance")
     if not 4 <= buckets < 2 * reach:
         raise settings.refuse("relative_attention_num_buckets", f"It must be from 4 to below {2 * reach}.")
     return Spec(
-        vocabulary=settings.size("vocab_size", 32128),
-        width=settings.size("d_model", 512),
+        vocabulary=settings.size("vocab_size"),
+        width=settings.size("d_model"),
         layers=settings.size("num_decoder_layers", encoder_layers),
         encoder_layers=encoder_layers,
         heads=heads,
         key_value_heads=heads,
-        head_size=settings.size("d_kv", 64),
-        mlp_width=settings.size("d_ff", 2048),
+        head_size=settings.size("d_kv"),
+        mlp_width=settings.size("d_ff"),
         mlp="gated" if is_gated else "plain",
         activation=activation,
-        norm_epsilon=settings.get("layer_norm_epsilon", float, 1e-6),
+        norm_epsilon=settings.get("layer_norm_epsilon", float),
         rope=Rope(size=0, base=1, original_length=2**31 - 1),
         # transformers writes the flag as true for every T5, so a stored head of its own is what unties it.
         tied=True,
@@ -78,5 +79,11 @@ def _variant(settings: ModelSettings) -> dict[str, str]:
 
 # Its activations overflow float16.
 FAMILY = Family(
-    read_spec, {}, lora_targets=("q", "v"), rope_types=(), unsafe_dtypes=("float16",), modules_for=_variant
+    read_spec,
+    {},
+    architecture=EncoderDecoder(),
+    lora_targets=("q", "v"),
+    rope_types=(),
+    unsafe_dtypes=("float16",),
+    modules_for=_variant,
 )

@@ -1,1 +1,1 @@
-"""Hugging Face and PEFT folders, in and out."""
+"""Reading Hugging Face folders: a model's config, tokenizer and tensors, and PEFT adapters' files."""

@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxft import storage
-from jaxft.adapters import partition
-from jaxft.config import ModelConfig
+from jaxft.config.keys import ModelConfig
+from jaxft.data.encode import ExampleEncoder
 from jaxft.errors import UserError
-from jaxft.families import find_family, weight_map
-from jaxft.families.base import ModelSettings
-from jaxft.families.rope_extension import apply_rope, trained_length
+from jaxft.families import read_family, weight_map
+from jaxft.families.rope import apply_rope, trained_length
 from jaxft.hf import tensors
 from jaxft.hf.hub import Source
-from jaxft.hf.placement import load_array
+from jaxft.hf.tensors import load_array
 from jaxft.hf.vocabulary import Grown, add_tokens, load_tokenizer
 from jaxft.models.base import Model, Weights, is_stacked
 from jaxft.models.spec import Spec
+from jaxft.system import storage
 
 
 class BaseModel:
@@ -28,8 +27,8 @@ class BaseModel:
     def __init__(self, source: Source, config: ModelConfig | None = None) -> None:
         """`settings` and `declared_spec` include what `config` changes: RoPE and the vocabulary."""
         self.source, self.config = source, config or ModelConfig()
-        stored = ModelSettings.read(source.folder / "config.json")
-        self.family = find_family(stored)
+        self.family, stored = read_family(source.folder / "config.json")
+        self.architecture = self.family.architecture
         self.stored_spec = self.family.read_spec(stored)
         self.stored_reach = trained_length(stored, self.stored_spec.rope)
         self.settings = apply_rope(self.family, stored, self.config.rope, self.config.max_length)
@@ -41,7 +40,7 @@ class BaseModel:
                     f"The tokenizer of {source.name} already has more tokens than the model has rows."
                 )
             size = {"vocab_size": max(self.stored_spec.vocabulary, self.new_tokens.stop)}
-            self.settings = ModelSettings({**self.settings.values, **size}, stored.source)
+            self.settings = self.settings.changed(size)
         self.declared_spec = self.family.read_spec(self.settings)
         self.reach = trained_length(self.settings, self.declared_spec.rope)
         self.rope_changed = not self.declared_spec.rope.turns_like(self.stored_spec.rope)
@@ -73,7 +72,7 @@ class BaseModel:
     def expected_spec(self) -> Spec:
         """`spec`, as far as can be told without the weights. A T5 that does not scale has its own head."""
         spec = self.declared_spec
-        return dataclasses.replace(spec, tied=spec.scales_output) if spec.encoder_layers else spec
+        return dataclasses.replace(spec, tied=spec.scales_output) if self.architecture.declares_tied else spec
 
     @property
     def unsafe_dtypes(self) -> set[str]:
@@ -84,6 +83,14 @@ class BaseModel:
     @functools.cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.source.folder)
+
+    @functools.cached_property
+    def example_encoder(self) -> ExampleEncoder:
+        return self.architecture.example_encoder(self.tokenizer, self.config.max_length, self.declared_spec)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return tensors.fingerprint(self.tensors)
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -107,7 +114,7 @@ class BaseModel:
     def expected_shapes(self, model: Model) -> dict[str, tuple[int, ...]]:
         parameters = model.parameters()
         expected: dict[str, tuple[int, ...]] = {}
-        for path in partition.base_paths(model):
+        for path in model.base_paths():
             shape = parameters[path].shape
             expected |= dict.fromkeys(self.names(path), shape[1:] if is_stacked(path) else shape)
         return expected

@@ -1,6 +1,8 @@
-"""Single or sharded safetensors, a block of rows at a time."""
+"""Safetensors files, single or sharded: read, written, and put on devices, a block of rows at a time."""
 
+import collections
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -8,12 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.sharding import NamedSharding
 
-from jaxft import storage
 from jaxft.errors import UserError
+from jaxft.system import storage
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64}
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -89,7 +94,7 @@ def list_folder(folder: Path) -> dict[str, Stored]:
     if not (folder / _INDEX).exists():
         raise UserError(
             f"{folder} holds neither {_SINGLE} nor {_INDEX}. jaxft never unpickles .bin weights: "
-            "convert them with tools/convert_torch/from_torch.py in jaxft's source."
+            "convert them with `jaxft from-torch`."
         )
     index = storage.read_json(folder / _INDEX)
     files = index.get("weight_map") if isinstance(index, dict) else None
@@ -139,26 +144,58 @@ def write_file(path: Path, tensors: Sequence[Pending]) -> None:
                 file.write(block.tobytes())
 
 
+def split_files(tensors: Iterable[Pending], shard_bytes: int) -> Any:
+    """Which tensor goes into which file, named as transformers expects."""
+    return huggingface_hub.split_state_dict_into_shards_factory(
+        {tensor.name: tensor for tensor in tensors},
+        get_storage_size=lambda tensor: tensor.size,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+
+
 def write_folder(folder: Path, tensors: Iterable[Pending], shard_bytes: int = SHARD_BYTES) -> None:
-    shards: list[list[str]] = []
-    held: list[Pending] = []
-    total = 0
+    named = {tensor.name: tensor for tensor in tensors}
+    split = split_files(named.values(), shard_bytes)
+    for file, names in split.filename_to_tensors.items():
+        write_file(folder / file, [named[name] for name in names])
+    if split.is_sharded:
+        storage.write_json(
+            folder / _INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        )
 
-    def flush() -> None:
-        write_file(folder / f"shard-{len(shards)}", held)
-        shards.append([tensor.name for tensor in held])
-        held.clear()
 
-    for tensor in tensors:
-        if held and sum(each.size for each in held) + tensor.size > shard_bytes:
-            flush()
-        held.append(tensor)
-        total += tensor.size
-    flush()
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE
-        (folder / f"shard-{number}").rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        storage.write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+def load_array(
+    stored: Sequence[Stored], shape: tuple[int, ...], dtype: Any, placement: NamedSharding
+) -> jax.Array:
+    """One tensor or, if `shape` has an axis more, a stack. A host reads only its own devices' slices."""
+    holders = collections.defaultdict(list)
+    for device, index in placement.addressable_devices_indices_map(shape).items():
+        spans = tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))
+        holders[spans].append(device)
+    shards = []
+    for spans, (first, *others) in holders.items():
+        shard = _load_shard(stored, spans, dtype, first)
+        shards += [shard, *(jax.device_put(shard, device) for device in others)]
+    return jax.make_array_from_single_device_arrays(shape, placement, shards)
+
+
+def _load_shard(stored: Sequence[Stored], spans: Sequence[range], dtype: Any, device: Any) -> jax.Array:
+    shape = tuple(map(len, spans))
+    rows, *columns = (slice(span.start, span.stop) for span in spans[-len(stored[0].shape) :])
+    if math.prod(shape) <= BLOCK_SIZE:
+        stack = np.stack([tensor.read([rows, *columns]) for tensor in stored])
+        return jax.device_put(stack.astype(dtype, copy=False).reshape(shape), device)
+    shard = jnp.zeros(shape, dtype, device=device)
+    for layer, tensor in enumerate(stored):
+        for block in row_blocks(shape[-len(tensor.shape) :]):
+            values = tensor.read([slice(rows.start + block.start, rows.start + block.stop), *columns])
+            start = (layer, block.start, *(0 for _ in columns))[-len(shape) :]
+            # Waiting keeps the blocks from piling up in the device's queue.
+            shard = _insert(shard, values.astype(dtype, copy=False), start).block_until_ready()
+    return shard
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(shard: jax.Array, block: jax.Array, start: tuple[int, ...]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(shard, jax.lax.broadcast_to_rank(block, shard.ndim), start)

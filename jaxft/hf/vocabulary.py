@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxft import storage
-from jaxft.config import ModelConfig
+from jaxft.config.keys import ModelConfig
 from jaxft.errors import UserError
 from jaxft.hf.tensors import Stored, row_blocks
+from jaxft.system import storage
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -1,1 +1,1 @@
-"""One decoder and T5, built from a spec of behaviours."""
+"""The networks: one decoder that every family configures, and T5. data/batch.py names the array axes."""

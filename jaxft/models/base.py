@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from jaxft import sharding
 from jaxft.attention import dispatch
-from jaxft.batch import Batch
-from jaxft.models.layers import DropoutKeys, Embedding, Linear, Norm
+from jaxft.data.batch import Batch
+from jaxft.devices import sharding
+from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm
 from jaxft.models.spec import Runtime, Spec
 
 Weights = dict[str, Any]
@@ -39,6 +39,15 @@ class Parameter:
     kind: type
 
 
+class Work(NamedTuple):
+    """How much a batch asks of the layers, with no padding and each shared prefix once."""
+
+    attention_pairs: float
+    """Pairs of a query and a key that it sees, summed over the layers."""
+    tokens: Callable[[str], int]
+    """How many tokens pass through the layers' weight at a path."""
+
+
 class Model(nnx.Module):
     def __init__(self, spec: Spec, runtime: Runtime) -> None:
         self.spec, self.runtime = spec, runtime
@@ -63,6 +72,31 @@ class Model(nnx.Module):
                 placement = sharding.sharding_for(self.runtime.mesh, shape, axes)
                 parameters[path] = Parameter(shape, axes, placement, type(variable))
         return parameters
+
+    def adapter_paths(self) -> list[str]:
+        return [path for path, parameter in self.parameters().items() if parameter.kind is AdapterParam]
+
+    def base_paths(self) -> list[str]:
+        return [path for path, parameter in self.parameters().items() if parameter.kind is not AdapterParam]
+
+    def abstract_trainable(self) -> Weights:
+        """Shapes and shardings of what trains, in float32: the adapter's weights, or without one all."""
+        parameters = self.parameters()
+        return {
+            path: jax.ShapeDtypeStruct(
+                parameters[path].shape, jnp.float32, sharding=parameters[path].sharding
+            )
+            for path in self.adapter_paths() or self.base_paths()
+        }
+
+    def abstract_frozen(self) -> Weights:
+        """The rest. Matrices are held in the precision of computation, and norms and biases in float32."""
+        trainable, frozen = self.abstract_trainable(), {}
+        for path, parameter in self.parameters().items():
+            if path not in trainable:
+                dtype = jnp.float32 if path.endswith(("norm.weight", ".bias")) else self.runtime.dtype
+                frozen[path] = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.sharding)
+        return frozen
 
     def head_paths(self) -> set[str]:
         return {self.stored_at(path) for path in self._variables(nnx.state(self)) if path.startswith("head.")}
@@ -93,6 +127,9 @@ class Model(nnx.Module):
 
     def target_states(self, batch: Batch, keys: DropoutKeys) -> jax.Array:
         """[R, targets, E]: the state that predicts each entry of the batch's target list."""
+        raise NotImplementedError
+
+    def count_work(self, batch: Batch) -> Work:
         raise NotImplementedError
 
     def logits(self, hidden: jax.Array, keys: DropoutKeys = None, first_token: Any = 0) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxft import sharding
+from jaxft.devices import sharding
 from jaxft.models.layers import ACTIVATIONS, DropoutKeys, Linear, Norm
 from jaxft.models.rope import rotate
 from jaxft.models.spec import Spec

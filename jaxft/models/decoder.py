@@ -1,17 +1,19 @@
 """The decoder that every family but T5 shares."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxft import sharding
 from jaxft.attention import dispatch
 from jaxft.attention.mask import Mask
-from jaxft.batch import Batch
-from jaxft.models.base import Model
+from jaxft.data.batch import Batch
+from jaxft.devices import sharding
+from jaxft.models.base import Model, Work
 from jaxft.models.block import Block, KeysValues
 from jaxft.models.layers import DropoutKeys, fold_in
 from jaxft.models.spec import Runtime, Spec
@@ -60,6 +62,11 @@ class Decoder(Model):
         # A target's state can lie anywhere in its row, so the row's devices each hold all of them.
         hidden = sharding.constrain(hidden, self.runtime.mesh, "row", None, None)
         return jnp.take_along_axis(hidden, batch.target_index[..., None], axis=1)
+
+    def count_work(self, batch: Batch) -> Work:
+        lengths = (batch.positions + 1)[batch.visible_until > 0].astype(np.int64)
+        pairs = np.minimum(lengths + self.prefix_length, self.spec.window or math.inf).sum()
+        return Work(self.spec.layers * pairs, lambda path: len(lengths))
 
     def run_layers(
         self,

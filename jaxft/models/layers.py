@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxft.sharding import Axes
+from jaxft.devices.sharding import Axes
 
 DropoutKeys = jax.Array | None
 """One random key for each row; None outside training."""
@@ -25,6 +25,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_fast": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
+
+
+class AdapterParam(nnx.Param):
+    """A weight that an adapter added. No base checkpoint holds it."""
 
 
 def declare(shape: tuple[int, ...], axes: Axes, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:

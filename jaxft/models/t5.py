@@ -15,10 +15,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxft import sharding
 from jaxft.attention.xla import MASKED
-from jaxft.batch import Batch
-from jaxft.models.base import Model
+from jaxft.data.batch import Batch
+from jaxft.devices import sharding
+from jaxft.models.base import Model, Work
 from jaxft.models.block import KeysValues, Mlp
 from jaxft.models.decoder import after_prefix
 from jaxft.models.layers import DropoutKeys, Linear, Norm, declare, fold_in
@@ -163,3 +163,20 @@ class T5(Model):
 
         stacks = self.prefix_keys_values(batch.prefix_index), jnp.arange(self.spec.layers)
         return self.decode(at_targets(batch.tokens), layer, stacks)[0]
+
+    def count_work(self, batch: Batch) -> Work:
+        tokens = pairs = 0
+        arrays = batch.visible_until, batch.target_index, batch.target_weight
+        for until, index, weight in zip(
+            *(array.reshape(-1, array.shape[-1]) for array in arrays), strict=True
+        ):
+            ends, answers = np.unique(until[index[weight > 0]], return_counts=True)
+            sources = np.bincount(until)[ends] - answers - 1
+            tokens += int(sources.sum())
+            decoded = answers * (answers + 1) // 2 + answers * (self.prefix_length + sources)
+            pairs += int((self.spec.encoder_layers * sources**2 + self.spec.layers * decoded).sum())
+        on_sources, targets = (
+            ("encoder", "layers.cross.key", "layers.cross.value"),
+            (batch.target_weight > 0).sum(),
+        )
+        return Work(pairs, lambda path: tokens if path.startswith(on_sources) else int(targets))

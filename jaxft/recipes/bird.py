@@ -3,7 +3,7 @@
 python -m jaxft.train --config configs/bird.py
     SmolLM2-135M-Instruct on the embedded sample. Any CPU; docs/results.md has the time and scores.
 
-python scripts/download_bird.py data/bird
+jaxft download-bird data/bird
 python -m jaxft.train --config configs/bird.py:full
 python -m jaxft.evaluate --run runs/bird-HASH --split test
     Qwen2.5-Coder-7B-Instruct on all of BIRD, for an 80 GB GPU or a TPU slice. Checkpoints are chosen on

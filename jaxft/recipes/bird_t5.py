@@ -3,7 +3,7 @@
 python -m jaxft.train --config configs/bird_t5.py
     T5-small on the embedded sample, with a higher learning rate. Any CPU.
 
-python scripts/download_bird.py data/bird
+jaxft download-bird data/bird
 python -m jaxft.train --config configs/bird_t5.py:full
     T5-base on all of BIRD, for a GPU or TPU; the paper reports 11.5% on dev. It has not been run.
     Set model.name to google-t5/t5-large or google-t5/t5-3b for the paper's other two.

@@ -1,4 +1,4 @@
-"""The task seam: examples for a split, and a score for one prediction."""
+"""What a task is: it gives the examples of a split, and scores one prediction."""
 
 import abc
 import dataclasses
@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+
+from jaxft.sql.execution import QueryResult
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,19 @@ class Score:
     """Written beside the prediction, for people to read."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ReportLayout:
+    """How `report.html` shows a task's predictions. A field is a key of `Example.info` or `Score.details`."""
+
+    groups: tuple[tuple[str, str], ...] = (("difficulty", "difficulty"), ("db_id", "database"))
+    """The fields to break the scores down by, each with its title."""
+    first_groups: tuple[str, ...] = ()
+    """Values of those fields that come first, in this order."""
+    reference_title: str = "Reference"
+    answer_field: str = "prediction"
+    hidden_fields: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(kw_only=True)
 class Task(abc.ABC):
     """Subclasses are dataclasses whose fields are the keys under `tasks.NAME` in a config."""
@@ -79,6 +94,7 @@ class Task(abc.ABC):
 
     metrics: ClassVar[tuple[str, ...]] = ()
     """What `score` returns; higher is better. With none, evaluation measures loss and generates nothing."""
+    report_layout: ClassVar[ReportLayout] = ReportLayout()
 
     @abc.abstractmethod
     def examples(self, split: str, context: Context) -> Iterable[Example | Tokens]:
@@ -109,3 +125,15 @@ class Task(abc.ABC):
         self, stem: Path, examples: Sequence[Example], predictions: Sequence[str]
     ) -> None:
         """Writes the task's own format, if it has one, to a file whose name starts with `stem`."""
+
+    def query_database(
+        self,
+        database: Path,
+        question: str,
+        evidence: str,
+        context: Context,
+        sample: Callable[..., Any],
+        rows: int,
+    ) -> QueryResult | None:
+        """For `LoadedModel.ask`, whose `sample` it gets. None from a task that knows nothing of databases."""
+        return None

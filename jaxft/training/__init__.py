@@ -1,1 +1,1 @@
-"""The step, the loop around it, and what a run leaves on disk."""
+"""Changing the weights: the objective, the optimizer, one step, and the loop around it."""

@@ -1,28 +1,75 @@
-"""Steps, evaluations and checkpoints, in order."""
+"""Steps, evaluations and checkpoints in order, until the run ends, is interrupted or diverges."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxft import sharding, terminal
-from jaxft.config import CheckpointConfig, OptimizerConfig
+from jaxft.config.keys import CheckpointConfig, OptimizerConfig
 from jaxft.data.stream import StepData, Stream
+from jaxft.devices import sharding
+from jaxft.errors import UserError
+from jaxft.evaluation.evaluator import Evaluator
 from jaxft.models.base import Model, Weights
-from jaxft.training import reporting
-from jaxft.training.checkpoint_writer import CheckpointWriter
-from jaxft.training.divergence import Divergence
-from jaxft.training.evaluation import Evaluator
-from jaxft.training.history import History
+from jaxft.runs.checkpoints import CheckpointWriter
+from jaxft.runs.folder import RunFolder
+from jaxft.runs.history import History
+from jaxft.system import terminal
+from jaxft.tracking import summaries
+from jaxft.tracking.profiler import Profiler
 from jaxft.training.interruption import Interruption
 from jaxft.training.optimizer import learning_rate, make_optimizer
-from jaxft.training.profiler import Profiler
-from jaxft.training.run_folder import RunFolder
 from jaxft.training.state import State
 from jaxft.training.step import StepMetrics, make_step
 from jaxft.training.throughput import Throughput
+
+# Enough for float16's loss scale to fall from its start to 1.
+_MOST_SKIPPED_STEPS = 16
+_EXAMPLES_NAMED, _TOKENS_SHOWN = 32, 24
+_FIX = "Lower optimizer.learning_rate or change model.dtype, and go back with checkpoint.resume_from."
+
+
+@dataclasses.dataclass(frozen=True)
+class Divergence:
+    """Ends a run whose steps are no longer finite, and names the examples."""
+
+    stream: Stream
+    task_names: Sequence[str]
+    tokenizer: Any
+
+    def check(self, history: History, limit: float = _MOST_SKIPPED_STEPS) -> None:
+        if history.skipped < limit:
+            return
+        rows = self.stream.rows(history.step - 1) if history.step <= self.stream.steps else []
+        indices = sorted(index for row in rows for tree in row for index in tree)
+        lines = [self._describe(index) for index in indices[:_EXAMPLES_NAMED]]
+        if len(indices) > len(lines):
+            lines.append(f"and {len(indices) - len(lines)} more")
+        raise UserError(
+            f"The loss or gradient was not finite in {history.skipped} steps in a row, up to step "
+            f"{history.step}. Those steps changed nothing. {_FIX}"
+            + (" The examples of that step end:" if lines else "")
+            + "".join(f"\n  {line}" for line in lines)
+        )
+
+    def check_end(self, history: History) -> None:
+        """A run is no success either if it skipped its whole second half, or its best weights give NaN."""
+        self.check(history, min(_MOST_SKIPPED_STEPS, history.step / 2))
+        for step in history.ranked()[:1]:
+            for name, before in history.scores.get(0, {}).items():
+                after = history.scores[step].get(name, before)
+                if name.endswith("/loss") and math.isfinite(before) and not math.isfinite(after):
+                    raise UserError(f"The held-out loss is not finite at step {step}, the best. {_FIX}")
+
+    def _describe(self, index: int) -> str:
+        task = self.stream.task_of(index)
+        number = index - sum(self.stream.mixture.sizes[:task])
+        ending = self.tokenizer.decode(self.stream.sequences[index].ids[-_TOKENS_SHOWN:].tolist())
+        return f"{self.task_names[task]} example {number}: {ending!r}"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -134,7 +181,7 @@ class Loop:
             history.seconds = time.monotonic() - self.started
             self._log(scores)
             self.folder.metrics.flush()
-            terminal.say(f"step {history.step}: {reporting.headline(scores)}")
+            terminal.say(f"step {history.step}: {summaries.headline(scores)}")
 
     def _log(self, values: dict[str, float]) -> None:
         self.folder.metrics.add(

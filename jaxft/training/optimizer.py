@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxft.config import OptimizerConfig
+from jaxft.config.keys import OptimizerConfig
 from jaxft.models.base import Weights, is_stacked
 
 

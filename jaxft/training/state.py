@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxft import sharding
-from jaxft.adapters import lora, partition, prefix
-from jaxft.hf.base_model import BaseModel
+from jaxft.devices import sharding
 from jaxft.models.base import Model, Weights
 
 
@@ -20,52 +18,9 @@ class State(NamedTuple):
     steps_at_scale: jax.Array
 
 
-def abstract_frozen(model: Model) -> Weights:
-    """Matrices are held in the precision of computation; norms and biases, which are small, in float32."""
-    trainable, frozen = partition.trainable_paths(model), {}
-    for path, parameter in model.parameters().items():
-        if path not in trainable:
-            dtype = jnp.float32 if path.endswith(("norm.weight", ".bias")) else model.runtime.dtype
-            frozen[path] = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.sharding)
-    return frozen
-
-
-def load_frozen(base: BaseModel, model: Model) -> Weights:
-    return base.load(model, {path: array.dtype for path, array in abstract_frozen(model).items()})
-
-
-def initial_trainable(base: BaseModel, model: Model, seed: int, loaded: Weights | None = None) -> Weights:
-    """`loaded` holds the values of an adapter to start from."""
-    parameters = model.parameters()
-
-    def value(path: str) -> Any:
-        if loaded and path in loaded:
-            return loaded[path]
-        if path.endswith(".new_rows"):
-            whole = base.tensors[base.names(path.replace("new_rows", "weight"))[0]]
-            return whole.read([slice(base.new_tokens.start, base.new_tokens.stop)]).astype(jnp.float32)
-        return (prefix if path.startswith("prefix.") else lora).initial_value(
-            path, parameters[path].shape, seed
-        )
-
-    adapter = {
-        path: sharding.place(value(path), parameters[path].sharding)
-        for path in partition.adapter_paths(model)
-    }
-    return adapter or base.load(model, dict.fromkeys(parameters, jnp.float32))
-
-
-def abstract_trainable(model: Model) -> Weights:
-    parameters = model.parameters()
-    return {
-        path: jax.ShapeDtypeStruct(parameters[path].shape, jnp.float32, sharding=parameters[path].sharding)
-        for path in partition.trainable_paths(model)
-    }
-
-
 def abstract_state(model: Model, optimizer: optax.GradientTransformation) -> State:
     """Shapes and shardings. An array with a weight's path and shape is sharded like that weight."""
-    trainable = abstract_trainable(model)
+    trainable = model.abstract_trainable()
 
     def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         weight = trainable.get(getattr(path[-1], "key", ""))

@@ -1,15 +1,15 @@
 """One optimizer step: the only program that training compiles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxft import sharding
-from jaxft.batch import Batch
+from jaxft.data.batch import Batch
+from jaxft.devices import sharding
 from jaxft.models.base import Model, Weights
-from jaxft.training.loss import loss_and_gradients
+from jaxft.training.objective import mean_loss_and_gradients
 from jaxft.training.optimizer import descend
 from jaxft.training.state import State, state_shardings
 
@@ -21,28 +21,6 @@ class StepMetrics(NamedTuple):
     gradient_norm: jax.Array
     applied: jax.Array
     """False if the loss or a gradient was not finite. Weights and optimizer then stay as they were."""
-
-
-def mean_loss_and_gradients(
-    model: Model, trainable: Weights, frozen: Weights, parts: Batch, key: jax.Array, scale: Any = 1.0
-) -> tuple[jax.Array, Weights]:
-    """The mean over all target tokens, however they are spread over the microbatches in `parts`."""
-    parts = parts._replace(
-        target_weight=parts.target_weight * (scale / jnp.maximum(parts.target_weight.sum(), 1))
-    )
-
-    def one(batch: Batch) -> tuple[jax.Array, Weights]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.row_index)
-        return loss_and_gradients(model, trainable, frozen, batch, keys)
-
-    def accumulate(total: Any, batch: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, one(batch)), None
-
-    if len(parts.tokens) == 1:  # Spares a second copy of the gradients.
-        total = one(Batch._make(array[0] for array in parts))
-    else:
-        total, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, (jnp.float32(0), trainable)), parts)
-    return jax.tree.map(lambda array: array / scale, total)
 
 
 def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stages.Wrapped:

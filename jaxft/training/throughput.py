@@ -1,5 +1,6 @@
 """How fast a run trains, and how much memory it takes."""
 
+import math
 import re
 import resource
 import sys
@@ -8,10 +9,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxft import hosts
+from jaxft.data.batch import Batch
 from jaxft.data.stream import StepData
-from jaxft.models.base import Model
-from jaxft.training.flops import step_flops
+from jaxft.devices import hosts
+from jaxft.models.base import Model, is_stacked
 
 # Per chip, in 16 bits and without sparsity. A whole name must match: a MIG slice or an L40 is another chip.
 _PEAK_TERAFLOPS = {
@@ -66,3 +67,18 @@ def peak_memory(devices: Iterable[Any]) -> int:
     on_device = max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices)
     unit = 1 if sys.platform == "darwin" else 1024
     return on_device or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def step_flops(model: Model, batch: Batch) -> float:
+    """The arithmetic that a step on all hosts' rows needs, without what is padding or computed twice.
+
+    A matrix costs 2 for each number and token forward, 2 backward, and 2 more if it trains. Attention costs
+    4 x head size for each visible pair and head forward, and twice that backward.
+    """
+    spec, work, trainable = model.spec, model.count_work(batch), model.abstract_trainable()
+    total = 12.0 * work.attention_pairs * spec.heads * spec.head_size
+    for path, parameter in model.parameters().items():
+        if is_stacked(path) and len(parameter.shape) == 3:
+            total += math.prod(parameter.shape) * work.tokens(path) * (6 if path in trainable else 4)
+    head = spec.vocabulary * spec.width * (6 if model.stored_at("head.weight") in trainable else 4)
+    return total + head * int((batch.target_weight > 0).sum())

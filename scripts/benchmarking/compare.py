@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarking.work import Work
-from jaxft.terminal import say
+from jaxft.system.terminal import say
 
 PEER_WORDS = {
     "trl": "TRL's SFTTrainer, with its chunked loss",
@@ -72,7 +72,7 @@ def choose_peer(work: Work, named: Sequence[str]) -> tuple[list[str], Report]:
             say(f"peer {'+'.join(setting)}: rejected: {fault}")
             return
         result = "the same answers" if work.stop_tokens else f"loss {report['result']:.6f}"
-        speed = f", {report['seconds']:.3f} s for the sample" * bool(report["seconds"])
+        speed = f", {report['seconds']:.3f} s for the sample" if report["seconds"] else ""
         say(f"peer {'+'.join(setting)}: {result}{speed}")
         passed.append((setting, report))
 
@@ -81,7 +81,7 @@ def choose_peer(work: Work, named: Sequence[str]) -> tuple[list[str], Report]:
             raise SystemExit("No setting of the peer gives jaxft's result, so there is nothing to compare.")
         return min(passed, key=lambda pair: pair[1]["seconds"])
 
-    batches = ["batch1", "batch4"] * (work.facts["platform"] != "gpu") + ["batch16", "batch32"]
+    batches = ([] if work.facts["platform"] == "gpu" else ["batch1", "batch4"]) + ["batch16", "batch32"]
     settings = batches if work.stop_tokens else ["plain", "trl", "trl+packing", "trl+pairs"]
     if not (named or work.stop_tokens or all(map(importlib.util.find_spec, ("trl", "datasets")))):
         say("TRL is not installed, so the peer is transformers and peft alone.")

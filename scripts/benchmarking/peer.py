@@ -182,7 +182,7 @@ def check(work: Work, setting: Sequence[str], is_trial: bool) -> dict[str, Any]:
             result = peer.run(*prepared, train=False)
         if is_trial:
             seconds = min(timed(peer.run, *prepared)[0] for _ in range(2))
-    packages = ["torch", "transformers", "peft"] + ["trl"] * ("trl" in setting)
+    packages = ["torch", "transformers", "peft"] + (["trl"] if "trl" in setting else [])
     return {
         "result": result,
         "seconds": seconds,

@@ -11,13 +11,13 @@ import tokenizers
 import transformers
 from jax.sharding import AbstractMesh
 
-from jaxft import storage
 from jaxft.attention.dispatch import xla_kernel
 from jaxft.hf import tensors
 from jaxft.hf.base_model import BaseModel
 from jaxft.hf.hub import find_model
 from jaxft.models.decoder import Decoder
 from jaxft.models.spec import Runtime
+from jaxft.system import storage
 
 _KEYS = (
     "model_type",

@@ -13,9 +13,9 @@ from jaxft.attention import splash, sweeps
 from jaxft.attention.mask import Mask
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
-from jaxft.data.encode import Encoder
+from jaxft.data.encode import ExampleEncoder
 from jaxft.data.pack import pack
-from jaxft.data.plan import Packing, Planner
+from jaxft.data.rows import Packing, Planner
 from jaxft.hf.hub import find_model
 from jaxft.tasks.bird import BirdTask
 
@@ -108,7 +108,7 @@ def bird_rows(shared_data):
     folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct").folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     task = BirdTask(path=str(shared_data / "bird_schemas_only"))
-    corpus = Encoder(tokenizer, LENGTH, len(tokenizer)).split(task, "train", limit=2000).corpus()
+    corpus = ExampleEncoder(tokenizer, LENGTH, len(tokenizer)).split(task, "train", limit=2000).corpus()
     sequences = [corpus[index] for index in range(len(corpus))]
     trees, flat = (
         Planner(sequences, Packing(LENGTH, size)).shuffled(np.random.default_rng(0)) for size in (16, 1)

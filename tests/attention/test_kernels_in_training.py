@@ -14,8 +14,9 @@ from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.training import state
+from jaxft.training.objective import mean_loss_and_gradients
 from jaxft.training.optimizer import make_optimizer
-from jaxft.training.step import make_step, mean_loss_and_gradients
+from jaxft.training.step import make_step
 
 KERNELS = ["pallas_gpu", "pallas_tpu"]
 
@@ -86,7 +87,7 @@ def test_rematerialisation_does_not_run_the_forward_kernel_again(llama, backend,
 
 ON_A_MESH = """
 import sys, jax, numpy as np
-from jaxft.attention import check, dispatch, selection
+from jaxft.attention import check, dispatch, backends
 from jaxft.attention.mask import Mask
 
 shape = tuple(map(int, sys.argv[1:]))
@@ -99,7 +100,7 @@ query, key, value, d_output = (
 )
 expected = check.values_and_gradients(dispatch.xla_kernel("cpu"), query, key, value, mask, d_output)
 for name in ("pallas_gpu", "pallas_tpu"):
-    kernel = selection.pallas_kernel(name, jax.devices()[0], check.Heads(2, 16, "float32"))
+    kernel = backends.load_kernel(name, jax.devices()[0], check.Heads(2, 16, "float32"))
 
     def sharded(*arrays):
         output, pull_back = jax.vjp(lambda *arrays: dispatch.attend(*arrays, mask, kernel, mesh), *arrays)

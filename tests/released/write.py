@@ -1,4 +1,4 @@
-"""Stores a tiny run in the current format: `PYTHONPATH=tests python tests/released/write.py`.
+"""Stores a tiny run in the current format: `PYTHONPATH=tests/helpers python tests/released/write.py`.
 
 Run it once for each new format version. A stored run is never changed: every later jaxft must open it.
 """
@@ -15,9 +15,9 @@ import transformers
 from sequences import sequence
 
 from jaxft import api
+from jaxft.runs.folder import FORMAT_VERSION
 from jaxft.tasks import Context
 from jaxft.tasks.sft import SftTask
-from jaxft.training.run_folder import FORMAT_VERSION
 
 
 def loss_in_transformers(folder):

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jaxft.errors import UserError
-from jaxft.tasks import files
-from jaxft.tasks.bird.schema import Table, shorten
+from jaxft.readers import files
+from jaxft.sql.schema import Table, shorten
 
 DESCRIPTION_CHARACTERS = 160
 
@@ -35,7 +35,7 @@ def _description(row: Mapping[str, str]) -> str:
 
 
 def read_descriptions(path: Path) -> dict[str, str]:
-    """By column name in lower case."""
+    """One table's descriptions, by column name in lower case."""
     rows = _read_table(path, "original_column_name")
     return {_name(row[key]): _description(row) for row in rows if (key := "original_column_name") in row}
 

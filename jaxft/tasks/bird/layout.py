@@ -1,12 +1,17 @@
-"""Finds the splits and databases of BIRD and Spider in a folder, as users unpack them."""
+"""Finds question files and their databases: BIRD and Spider as users unpack them, or a table of one's own."""
 
+import contextlib
 import dataclasses
+import json
 import os
+import sqlite3
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from jaxft.errors import UserError
+from jaxft.readers.tables import SUFFIXES as TABLE_SUFFIXES
+from jaxft.system import cache, storage
 
 MAX_DEPTH = 4
 MAX_FOLDERS = 2000
@@ -49,7 +54,7 @@ class Split:
 
     @property
     def files(self) -> list[Path]:
-        """Spider's train split comes in two."""
+        """The question files: Spider's train split comes in two."""
         others = self.questions.with_name("train_others.json")
         has_others = self.questions.name == "train_spider.json" and os.path.isfile(others)
         return [self.questions, others] if has_others else [self.questions]
@@ -95,7 +100,7 @@ def _folders(root: Path) -> Iterator[Path]:
 
 
 def _candidates(root: Path, name: str) -> Iterator[Split]:
-    """At most one for each folder. Its databases may be missing."""
+    """The splits of this name under `root`, at most one for each folder. Their databases may be missing."""
     for folder in _folders(root):
         forms = [Split(name, folder / file, folder / databases) for file, databases in _FORMS[name]]
         if found := [split for split in forms if os.path.isfile(split.questions)]:
@@ -125,7 +130,7 @@ def find_split(root: Path, name: str) -> Split | None:
 
 
 def question_file(name: str) -> str:
-    """What BIRD calls it."""
+    """BIRD's name for the file that holds the questions of this split."""
     return _FORMS[name][0][0]
 
 
@@ -137,6 +142,110 @@ def require_split(root: Path, *names: str) -> Split:
     wanted = " or ".join(dict.fromkeys(file for name in names for file, _ in _FORMS[name]))
     raise UserError(
         f"Found no {wanted} in {root} or up to {MAX_DEPTH} folders below it. Name the folder where BIRD or "
-        "Spider is unpacked (`python scripts/download_bird.py DIR` fetches BIRD), or name a file of "
+        "Spider is unpacked (`jaxft download-bird DIR` fetches BIRD), or name a file of "
         "questions that has its database beside it."
     )
+
+
+DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", ".db3")
+
+
+def _files(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        return []
+    # macOS and Excel leave "._NAME" and "~$NAME" beside a file.
+    visible = (path for path in paths if not path.name.startswith((".", "~$")))
+    return [path for path in visible if path.suffix.lower() in suffixes and os.path.isfile(path)]
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    return ", ".join(path.name for path in paths)
+
+
+@dataclasses.dataclass(frozen=True)
+class QuestionTable:
+    questions: Path
+    folders: Sequence[Path]
+    """Where its databases may be, the nearest first."""
+
+    def database(self, db_id: str, place: str) -> Path:
+        """The database that a record names, or else the only one there is."""
+        for folder in self.folders:
+            beside = _files(folder, DATABASE_SUFFIXES)
+            found = [path for path in beside if db_id in ("", path.stem, path.name)]
+            if len(found) > 1:
+                raise UserError(
+                    f"{place}: the question could be about any of {_listed(found)} in {folder}. "
+                    "Keep one of them there, or give each question its file's name in a column called db_id."
+                )
+            if path := found[0] if found else self._nested(folder, db_id):
+                return path
+        if db_id:
+            raise UserError(
+                f"{place}: db_id {db_id!r} names no database in {self.folders[0]}. Correct it, or put "
+                f"{db_id}.sqlite there."
+            )
+        raise UserError(
+            f"{self.questions} has no database beside it. Put the SQLite file "
+            f"({', '.join(DATABASE_SUFFIXES)}) in {self.folders[0]}."
+        )
+
+    def _nested(self, folder: Path, db_id: str) -> Path | None:
+        """A database kept as the benchmarks keep theirs, since a user may name their question file."""
+        stem = self.questions.stem
+        names = (f"{stem}_databases", f"{stem}_database", *DATABASE_FOLDERS, "")
+        paths = (nested_database(folder / name, db_id) for name in names)
+        return next(filter(None, paths), None) if db_id else None
+
+
+def is_own(path: Path) -> bool:
+    """Whether `path` means a table of questions, and not a benchmark's folder."""
+    if os.path.isfile(path):
+        return True
+    return bool(_files(path, DATABASE_SUFFIXES)) and not has_split(path)
+
+
+def find_table(path: Path, *, others: Collection[Path] = (), home: Path | None = None) -> QuestionTable:
+    """The file `path`, or the only table in that folder which is not among `others`.
+
+    Databases that are not beside it are looked for at `home`, which is the training table or its folder.
+    """
+    if path.suffix.lower() in DATABASE_SUFFIXES and os.path.isfile(path):
+        raise UserError(f"{path} is a database. Name the table of questions beside it, or their folder.")
+    if os.path.isdir(path):
+        taken = {other.resolve() for other in others}
+        tables = [table for table in _files(path, TABLE_SUFFIXES) if table.resolve() not in taken]
+        if len(tables) > 1:
+            raise UserError(f"{path} holds several tables: {_listed(tables)}. Name the file that you mean.")
+        if not tables:
+            raise UserError(
+                f"{path} holds a database but no questions. Put a table ({', '.join(TABLE_SUFFIXES)}) with "
+                "the columns question and SQL beside it."
+            )
+        path = tables[0]
+    homes = [] if home is None else [home if os.path.isdir(home) else home.parent]
+    return QuestionTable(path, [path.parent, *homes])
+
+
+SOURCE = Path(__file__).parent / "sample_data"
+
+
+def sample_folder() -> Path:
+    """The embedded sample, which ships as SQL text, built into a folder with BIRD's layout."""
+    paths = [*SOURCE.glob("*.sql"), SOURCE / "train.json", SOURCE / "dev.json"]
+    texts = {path.name: path.read_text(encoding="utf-8") for path in paths}
+    folder = cache.cache_folder("bird/sample") / cache.digest(texts)
+    if folder.is_dir():
+        return folder
+    with storage.staged_folder(folder, replace=False) as staging:
+        for split in ("train", "dev"):
+            questions = texts[f"{split}.json"]
+            storage.write_text(staging / split / f"{split}.json", questions)
+            for db_id in {record["db_id"] for record in json.loads(questions)}:
+                database = staging / split / f"{split}_databases" / db_id / f"{db_id}.sqlite"
+                database.parent.mkdir(parents=True)
+                with contextlib.closing(sqlite3.connect(database)) as connection:
+                    connection.executescript("PRAGMA synchronous = OFF;\n" + texts[f"{db_id}.sql"])
+    return folder

@@ -1,13 +1,13 @@
 """The text that the model reads, and the SQL in the text that it writes."""
 
-import contextlib
 import dataclasses
-import functools
 import re
-import sqlite3
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from jaxft.tasks.bird.schema import Column, ForeignKey, Table, backticks
+from jaxft.sql.schema import Column, ForeignKey, Table
+from jaxft.sql.sqlite import quote
+from jaxft.sql.values import Match
 
 INSTRUCTION = "Answer with one SQLite query.\n"
 
@@ -23,21 +23,6 @@ class Detail:
     descriptions: bool = False
     values: int = 0
     types: bool = True
-
-
-@functools.cache
-def quote(name: str) -> str:
-    """The name as a query must write it, in backticks like BIRD's gold SQL where it cannot go bare."""
-    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        # SQLite knows best which of its keywords can serve as names.
-        with (
-            contextlib.closing(sqlite3.connect(":memory:")) as connection,
-            contextlib.suppress(sqlite3.Error),
-        ):
-            probe = f"WITH {name}({name}) AS (SELECT 7) SELECT {name} FROM {name}"
-            if connection.execute(probe).fetchall() == [(7,)]:
-                return name
-    return backticks(name)
 
 
 def _names(names: Iterable[str]) -> str:
@@ -70,31 +55,6 @@ def _comment(table: Table, column: Column, detail: Detail) -> str:
     return " -- " + " | ".join(filter(None, parts)) if any(parts) else ""
 
 
-def table_text(table: Table, detail: Detail) -> str:
-    lines = [
-        (column_definition(table, each, detail), _comment(table, each, detail)) for each in table.columns
-    ]
-    if len(table.primary_key) > 1:
-        lines.append((f"PRIMARY KEY {_names(table.primary_key)}", ""))
-    for key in table.foreign_keys:
-        if len(key.columns) > 1:
-            lines.append((f"FOREIGN KEY {_names(key.columns)} {_reference(key)}", ""))
-    body = "".join(
-        f"{definition}{',' if place < len(lines) else ''}{comment}\n"
-        for place, (definition, comment) in enumerate(lines, 1)
-    )
-    return f"CREATE TABLE {quote(table.name)} (\n{body});\n"
-
-
-def schema_text(tables: Sequence[Table], detail: Detail) -> str:
-    """The start of the prompt, which questions on one database share."""
-    return "".join(table_text(table, detail) for table in tables) + INSTRUCTION
-
-
-def question_text(question: str, evidence: str) -> str:
-    return (f"Evidence: {evidence}\n" if evidence else "") + f"Question: {question}"
-
-
 def extract_sql(text: str) -> str:
     """The first Markdown code block, closed or not; without one, the whole text."""
     # In a bare query, three backticks in a row belong to a quoted name or a string.
@@ -103,3 +63,75 @@ def extract_sql(text: str) -> str:
     if block and block[1].strip():
         return block[1].strip()
     return text.strip().removesuffix("\n```").strip()
+
+
+class Style(Protocol):
+    def schema(self, tables: Sequence[Table], detail: Detail) -> str: ...
+
+    def table(self, table: Table, detail: Detail) -> str:
+        """What one table adds to `schema`."""
+
+    def column(self, table: Table, column: Column, detail: Detail) -> str:
+        """What one column adds to `table`."""
+
+    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
+        """The text before the schema and the text after it."""
+
+
+def _conditions(matches: Sequence[Match]) -> str:
+    return ", ".join(
+        f"{quote(match.table)}.{quote(match.column)} = {literal(match.value)}" for match in matches
+    )
+
+
+class CreateTable:
+    """The schema comes first, so that the questions on a database share it."""
+
+    def schema(self, tables: Sequence[Table], detail: Detail) -> str:
+        return "".join(self.table(table, detail) for table in tables) + INSTRUCTION
+
+    def table(self, table: Table, detail: Detail) -> str:
+        lines = [
+            (column_definition(table, each, detail), _comment(table, each, detail)) for each in table.columns
+        ]
+        if len(table.primary_key) > 1:
+            lines.append((f"PRIMARY KEY {_names(table.primary_key)}", ""))
+        for key in table.foreign_keys:
+            if len(key.columns) > 1:
+                lines.append((f"FOREIGN KEY {_names(key.columns)} {_reference(key)}", ""))
+        body = "".join(
+            f"{definition}{',' if place < len(lines) else ''}{comment}\n"
+            for place, (definition, comment) in enumerate(lines, 1)
+        )
+        return f"CREATE TABLE {quote(table.name)} (\n{body});\n"
+
+    def column(self, table: Table, column: Column, detail: Detail) -> str:
+        return column_definition(table, column, detail) + ",\n"
+
+    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
+        values = f"Values: {_conditions(matches)}\n" if matches else ""
+        hint = f"Evidence: {evidence}\n" if evidence else ""
+        return "", f"{values}{hint}Question: {question}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Compact:
+    """The BIRD paper's input for T5. It has names only, at any level of detail."""
+
+    db_id: str
+    has_evidence: bool
+
+    def schema(self, tables: Sequence[Table], detail: Detail) -> str:
+        return f"| {self.db_id.lower()}" + "".join(self.table(table, detail) for table in tables)
+
+    def table(self, table: Table, detail: Detail) -> str:
+        return f" | {table.name} : {' , '.join(column.name for column in table.columns)}".lower()
+
+    def column(self, table: Table, column: Column, detail: Detail) -> str:
+        return f" , {column.name.lower()}"
+
+    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
+        hint = f" evidence: {evidence};" if self.has_evidence else ""
+        # Matched values keep their case: they are then the only place that shows how a literal is spelled.
+        values = f" ; values: {_conditions(matches)}" if matches else ""
+        return f"{question} ;{hint} schema: ".lower(), values

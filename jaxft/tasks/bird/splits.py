@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxft import cache
 from jaxft.errors import UserError
-from jaxft.tasks.bird import data, database, layout, own
-from jaxft.tasks.bird.data import Question
+from jaxft.sql import sqlite
+from jaxft.system import cache
+from jaxft.tasks.bird import layout, question_files
+from jaxft.tasks.bird.question_files import Question
 
 TABLE_HOLDOUT = 0.2
 _NAMED_MISTAKES = 5
@@ -41,7 +42,7 @@ def _broken(questions: Sequence[Question], notes: Counter[str], fate: str, *, na
     queries: dict[Path, set[str]] = {}
     for question in questions:
         queries.setdefault(question.database, set()).add(question.sql)
-    errors = {path: database.broken_queries(path, group) for path, group in queries.items()}
+    errors = {path: sqlite.broken_queries(path, group) for path, group in queries.items()}
     broken = [question for question in questions if question.sql in errors[question.database]]
     for number, question in enumerate(broken):
         if name_some and number < _NAMED_MISTAKES:
@@ -65,7 +66,7 @@ class Splits:
         holds_out = self.holdout_databases or self._held_share()
         if split == "train":
             questions = self._from_train(notes, held_out=False)
-            if self.validation and not holds_out and own.is_own(self.root):
+            if self.validation and not holds_out and layout.is_own(self.root):
                 asked = set(map(_wording, self._dev()))
                 if seen := sum(_wording(question) in asked for question in questions):
                     notes["train questions are also in validation_path, which flatters its scores"] += seen
@@ -75,36 +76,36 @@ class Splits:
             return self._from_train(notes, held_out=True)
         if split == "validation":
             questions = self._dev()
-            if self.validation and own.is_own(self.validation):
+            if self.validation and layout.is_own(self.validation):
                 _broken(questions, notes, "bound to score 0", name_some=True)
             return questions
         if self.test:
             source = self._source(self.test, "test", "dev", "minidev")
-            return data.read_questions(source, needs_sql=False)
+            return question_files.read_questions(source, needs_sql=False)
         if holds_out and (questions := self._dev()):
             return questions
-        found = None if own.is_own(self.root) else layout.find_split(self.root, "test")
-        return data.read_questions(found, needs_sql=False) if found else []
+        found = None if layout.is_own(self.root) else layout.find_split(self.root, "test")
+        return question_files.read_questions(found, needs_sql=False) if found else []
 
     def _held_share(self) -> float:
         if self.holdout is not None:
             return self.holdout
-        is_alone = not self.validation and not self.holdout_databases and own.is_own(self.root)
+        is_alone = not self.validation and not self.holdout_databases and layout.is_own(self.root)
         return TABLE_HOLDOUT if is_alone else 0.0
 
-    def _source(self, path: Path, *names: str) -> data.Source:
-        if not own.is_own(path):
+    def _source(self, path: Path, *names: str) -> question_files.Source:
+        if not layout.is_own(path):
             return layout.require_split(path, *names)
         others = [other for other in (self.root, self.validation, self.test) if other]
-        return own.find_table(path, others=others, home=self.root)
+        return layout.find_table(path, others=others, home=self.root)
 
     def _dev(self) -> list[Question]:
         if self.validation:
-            return data.read_questions(self._source(self.validation, "dev", "minidev"))
-        if own.is_own(self.root):
+            return question_files.read_questions(self._source(self.validation, "dev", "minidev"))
+        if layout.is_own(self.root):
             return []
         split = layout.require_split(self.root, "dev", "minidev", "train", "test")
-        return data.read_questions(split) if split.name in ("dev", "minidev") else []
+        return question_files.read_questions(split) if split.name in ("dev", "minidev") else []
 
     def _held_out(self, questions: Sequence[Question], file: Path) -> set[int]:
         if share := self._held_share():
@@ -124,9 +125,9 @@ class Splits:
 
     def _from_train(self, notes: Counter[str], *, held_out: bool) -> list[Question]:
         source = self._source(self.root, "train")
-        questions = data.read_questions(source)
+        questions = question_files.read_questions(source)
         held = self._held_out(questions, source.questions)
         chosen = [question for question in questions if (question.index in held) == held_out]
         # Users can mend their own table, whereas a benchmark's mistakes are known and many.
-        broken = _broken(chosen, notes, "dropped", name_some=isinstance(source, own.QuestionTable))
+        broken = _broken(chosen, notes, "dropped", name_some=isinstance(source, layout.QuestionTable))
         return [question for question in chosen if question.index not in broken]

@@ -4,24 +4,25 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from jaxft import cache
 from jaxft.errors import UserError
-from jaxft.tasks.base import Context, Example, Score, Task
-from jaxft.tasks.bird import data, execute, layout, metrics, own, styles
+from jaxft.sql import execution
+from jaxft.sql.execution import QueryResult
+from jaxft.sql.sqlite import SCANNED_ROWS, read_schema
+from jaxft.sql.values import Match, match_values
+from jaxft.sql.worker import Limits
+from jaxft.system import cache
+from jaxft.tasks.base import Context, Example, ReportLayout, Score, Task
+from jaxft.tasks.bird import layout, metrics, prompt, question_files
 from jaxft.tasks.bird.descriptions import describe
-from jaxft.tasks.bird.execute import QueryResult
+from jaxft.tasks.bird.fitting import Prompter, SchemaFitter
+from jaxft.tasks.bird.layout import sample_folder
+from jaxft.tasks.bird.metrics import DIFFICULTIES
 from jaxft.tasks.bird.prompt import Detail, extract_sql
-from jaxft.tasks.bird.prompter import Prompter
-from jaxft.tasks.bird.sample import sample_folder
-from jaxft.tasks.bird.schema import SCANNED_ROWS, read_schema
-from jaxft.tasks.bird.shrink import SchemaFitter
 from jaxft.tasks.bird.splits import Splits
-from jaxft.tasks.bird.values import Match, match_values
-from jaxft.tasks.bird.worker import Limits
 
 
 def _path(name: str) -> Path | None:
@@ -56,6 +57,9 @@ class BirdTask(Task):
     """Seconds that one query may run."""
 
     metrics: ClassVar[tuple[str, ...]] = metrics.METRICS
+    report_layout = ReportLayout(
+        first_groups=DIFFICULTIES, reference_title="Gold SQL", answer_field="sql", hidden_fields=("database",)
+    )
 
     def __post_init__(self) -> None:
         if not 0 <= self.example_values <= SCANNED_ROWS:
@@ -86,14 +90,14 @@ class BirdTask(Task):
             return ""
         return (
             "This is a small model-written sample in BIRD's layout; its scores say nothing about BIRD.\n"
-            "For the real thing, run `python scripts/download_bird.py data/bird` from jaxft's source, then\n"
+            "For the real thing, run `jaxft download-bird data/bird`, then\n"
             "train with `--config bird:full`, or add `--config.tasks.bird.path=DIR`."
         )
 
     def fingerprint(self, split: str) -> Any:
         """Only for a benchmark's train split, whose prompts take seconds to write."""
         root = _path(self.path)
-        if split != "train" or not root or own.is_own(root) or type(self) is not BirdTask:
+        if split != "train" or not root or layout.is_own(root) or type(self) is not BirdTask:
             return None
         return [cache.file_stamp(path) for path in layout.require_split(root, split).contents()]
 
@@ -106,7 +110,7 @@ class BirdTask(Task):
             holdout_databases=self.holdout_databases,
             train_fraction=self.train_fraction,
         )
-        groups: dict[Path, list[data.Question]] = {}
+        groups: dict[Path, list[question_files.Question]] = {}
         for question in splits.questions(split, context.notes):
             groups.setdefault(question.database, []).append(question)
         examples = [example for group in groups.values() for example in self._examples(group, context)]
@@ -119,11 +123,11 @@ class BirdTask(Task):
             raise UserError(f"The database {database} is not a file. Check the path.")
         if not question.strip():
             raise UserError(f"The question is empty. Ask something about {database}.")
-        asked = data.Question(0, database.stem, database, question.strip(), evidence.strip())
+        asked = question_files.Question(0, database.stem, database, question.strip(), evidence.strip())
         return next(self._examples([asked], context))
 
-    def _examples(self, questions: Sequence[data.Question], context: Context) -> Iterator[Example]:
-        """Of questions on one database."""
+    def _examples(self, questions: Sequence[question_files.Question], context: Context) -> Iterator[Example]:
+        """The examples for questions that are all about one database."""
         if not self.evidence:
             questions = [dataclasses.replace(question, evidence="") for question in questions]
         for question, text in zip(questions, self._prompts(questions, context), strict=True):
@@ -138,12 +142,12 @@ class BirdTask(Task):
             }
             yield Example([{"role": "user", "content": text}, *answer], info)
 
-    def _prompts(self, questions: Sequence[data.Question], context: Context) -> list[str]:
+    def _prompts(self, questions: Sequence[question_files.Question], context: Context) -> list[str]:
         path = questions[0].database
-        style: styles.Style = styles.CreateTable()
+        style: prompt.Style = prompt.CreateTable()
         detail = Detail(descriptions=self.descriptions, values=self.example_values)
         if self.prompt == "compact":
-            style, detail = styles.Compact(questions[0].db_id, self.evidence), Detail()
+            style, detail = prompt.Compact(questions[0].db_id, self.evidence), Detail()
         tables = read_schema(path, detail.values)
         if self.descriptions:
             tables = describe(tables, path, context.notes)
@@ -160,18 +164,30 @@ class BirdTask(Task):
 
     def score(self, example: Example, prediction: str) -> Score:
         database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
-        return execute.score(database, gold_sql, extract_sql(prediction), self._limits, r_ves=self.r_ves)
+        return metrics.score(database, gold_sql, extract_sql(prediction), self._limits, r_ves=self.r_ves)
 
     def vote(self, example: Example, answers: Sequence[str]) -> str:
         """The first answer with the result that most share. Those that fail have no vote."""
         queries = [extract_sql(answer) for answer in answers]
-        with execute.timing if self.r_ves else contextlib.nullcontext():
-            return answers[execute.vote(Path(example.info["database"]), queries, self._limits)]
+        with metrics.timing if self.r_ves else contextlib.nullcontext():
+            return answers[execution.vote(Path(example.info["database"]), queries, self._limits)]
 
     def run(self, example: Example, prediction: str, most_rows: int) -> QueryResult:
         """Executes the SQL in a generated answer, under the guards of scoring."""
         database = Path(example.info["database"])
-        return execute.preview(database, extract_sql(prediction), most_rows, self._limits)
+        return execution.preview(database, extract_sql(prediction), most_rows, self._limits)
+
+    def query_database(
+        self,
+        database: Path,
+        question: str,
+        evidence: str,
+        context: Context,
+        sample: Callable[..., Any],
+        rows: int,
+    ) -> QueryResult:
+        example = self.ask(database, question, evidence, context)
+        return self.run(example, self.vote(example, sample([example.messages])[0]), rows)
 
     def summarize(self, examples: Sequence[Example], scores: Sequence[Score]) -> dict[str, float]:
         figures = metrics.means(scores)
@@ -183,7 +199,7 @@ class BirdTask(Task):
     def write_predictions(self, stem: Path, examples: Sequence[Example], predictions: Sequence[str]) -> None:
         pairs = sorted(zip(examples, predictions, strict=True), key=lambda pair: pair[0].info["index"])
         entries = (
-            data.Prediction(str(example.info["index"]), extract_sql(text), example.info["db_id"])
+            question_files.Prediction(str(example.info["index"]), extract_sql(text), example.info["db_id"])
             for example, text in pairs
         )
-        data.write_predictions(Path(f"{stem}.bird.json"), entries)
+        question_files.write_predictions(Path(f"{stem}.bird.json"), entries)

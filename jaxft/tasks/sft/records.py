@@ -8,8 +8,7 @@ from typing import Any
 from jaxft.errors import UserError
 from jaxft.tasks.base import Example
 from jaxft.tasks.sft import values
-from jaxft.tasks.sft.calls import link_results, read_tools
-from jaxft.tasks.sft.turns import read_turns
+from jaxft.tasks.sft.turns import link_results, read_tools, read_turns
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question")
@@ -61,7 +60,7 @@ class Columns:
         return {*usual, self.messages, *self.prompts, self.completion} - {""}
 
     def read(self, place: str, record: Mapping[str, Any], *, needs_answer: bool) -> tuple[Example, set[str]]:
-        """Also returns a note on whatever is left out."""
+        """The record as a conversation, and a note on whatever of it is left out."""
         fields = _Fields(place, record)
         remarks: set[str] = set()
         for name in filter(None, (self.messages, *self.prompts, self.completion if needs_answer else "")):

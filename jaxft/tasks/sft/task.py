@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxft import cache
 from jaxft.errors import UserError
-from jaxft.tasks import files, tables
+from jaxft.readers import files, tables
+from jaxft.readers.sources import Reader, Source
+from jaxft.system import cache
 from jaxft.tasks.base import Context, Example, Score, Task
-from jaxft.tasks.sft.calls import calls_in
 from jaxft.tasks.sft.records import Columns
-from jaxft.tasks.sources import Reader, Source
+from jaxft.tasks.sft.turns import calls_in
 
 _SAMPLE = Path(__file__).with_name("sample.jsonl")
 # What a spreadsheet leaves of a text that starts with =, + or -, such as a list.
@@ -142,7 +142,7 @@ def _is_empty(message: Mapping[str, Any]) -> bool:
 
 
 def _held_out(examples: Sequence[Example], share: float) -> list[bool]:
-    """Chosen by hash, so that neither the file's format nor its order matters.
+    """Whether each example is held out. A hash decides, so the file's format and order do not matter.
 
     Chats that open alike stay together: a log that is saved after each turn repeats its earlier answers.
     """

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxft.errors import UserError
-from jaxft.tasks import files, tables
-from jaxft.tasks.json_records import DECODER
+from jaxft.readers import files, tables
+from jaxft.readers.json_records import DECODER
 
 
 def text(place: str, name: str, value: Any) -> str:

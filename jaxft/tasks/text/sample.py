@@ -6,7 +6,7 @@ Its entries name ships that arrived thousands of tokens earlier, so a long conte
 import random
 from pathlib import Path
 
-from jaxft import cache, storage
+from jaxft.system import cache, storage
 
 _WORDS = {
     "first": "Amber Brisk Copper Dappled Evening Frosty Gilded Hollow Ivory Jolly Kindly Lantern Misty",

@@ -1,0 +1,63 @@
+"""A base model with its adapter, on some devices: the network that trains, and its starting weights."""
+
+import dataclasses
+import functools
+import zlib
+
+import numpy as np
+
+from jaxft.adapters.base import Adapter
+from jaxft.adapters.new_rows import attach_new_rows
+from jaxft.devices import sharding
+from jaxft.hf.base_model import BaseModel
+from jaxft.models.base import Model, Weights
+from jaxft.models.spec import Runtime, Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptedModel:
+    base: BaseModel
+    adapter: Adapter
+    runtime: Runtime
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """Checked against the base's tensors, so the first use downloads those."""
+        model = self.build(self.base.spec, self.runtime)
+        self.base.check_tensors(model)
+        return model
+
+    def build(self, spec: Spec, runtime: Runtime) -> Model:
+        """The network for any devices. It reads no tensor."""
+        model = self.base.architecture.model(spec, runtime)
+        self.adapter.attach(model)
+        if self.base.new_tokens and model.adapter_paths():
+            attach_new_rows(model, self.base.new_tokens)
+        return model
+
+    def prefix_index(self, task: str | None) -> int:
+        """Which of several tuned prefixes a task's examples follow."""
+        return self.adapter.tasks.index(task) if task and self.adapter.tasks else 0
+
+    def load_frozen(self) -> Weights:
+        return self.base.load(
+            self.model, {p: array.dtype for p, array in self.model.abstract_frozen().items()}
+        )
+
+    def initial_trainable(self, seed: int) -> Weights:
+        """The adapter's weights, stored or new. Without an adapter, all of the base's."""
+        base, shapes = self.base, self.model.abstract_trainable()
+        if not self.model.adapter_paths():
+            return base.load(self.model, dict.fromkeys(shapes, np.float32))
+        stored = self.adapter.stored_weights(self.model)
+
+        def value(path: str) -> np.ndarray:
+            if path in stored:
+                return stored[path]
+            if path.endswith(".new_rows"):
+                whole = base.tensors[base.names(path.replace("new_rows", "weight"))[0]]
+                return whole.read([slice(base.new_tokens.start, base.new_tokens.stop)]).astype(np.float32)
+            generator = np.random.default_rng([seed, zlib.crc32(path.encode())])
+            return self.adapter.initial_value(path, shapes[path].shape, generator)
+
+        return {path: sharding.place(value(path), shape.sharding) for path, shape in shapes.items()}

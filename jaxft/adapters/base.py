@@ -1,0 +1,68 @@
+"""What an adapter is: the weights that it adds to a model, how they start, and how they are exported."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxft.config.keys import AdapterConfig
+from jaxft.errors import UserError
+from jaxft.hf.base_model import BaseModel
+from jaxft.models.base import Model, Weights
+
+Change = Callable[[slice, np.ndarray], np.ndarray]
+"""From some rows of a tensor and their float32 values in the base, to their values after training."""
+
+
+class PeftContents(NamedTuple):
+    config: dict[str, Any]
+    """The adapter's own part of `adapter_config.json`."""
+    arrays: dict[str, np.ndarray]
+    extra_files: Mapping[str, Mapping[str, np.ndarray]] = {}
+    """Tensors that peft has no place for, by file."""
+
+
+@dataclasses.dataclass
+class Adapter:
+    """As it stands it adds nothing, so all of the base's weights train. Subclasses freeze those."""
+
+    config: AdapterConfig
+    """Takes the shape of what `folders` hold."""
+    base: BaseModel
+    plain: Model
+    """The network without the adapter."""
+    folders: Sequence[Path]
+    """PEFT folders to start from."""
+    tasks: Sequence[str]
+    """Those that each have a copy of their own. Empty if one serves all."""
+    modules: Sequence[str] = ()
+    """The paths of the layers whose weights change when it is merged."""
+    prefix_length: int = 0
+    """How many keys and values it puts before each example."""
+
+    method = "full fine-tuning"
+    peft_type = ""  # As in adapter_config.json. Empty: there is nothing to export but merged weights.
+    can_merge = peft_loads_new_rows = True
+
+    def __post_init__(self) -> None:
+        """Checks `config` against the model, and opens `folders`."""
+
+    def attach(self, model: Model) -> None:
+        """Changes `model` in place, adding weights of the kind `AdapterParam`."""
+
+    def initial_value(self, path: str, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        raise NotImplementedError
+
+    def stored_weights(self, model: Model) -> Weights:
+        """What `folders` hold, as NumPy arrays."""
+        return {}
+
+    def merged_change(self, trainable: Weights, module: str, layer: int | None) -> Change:
+        """For the weight of one of `modules`, in one layer. Every host must call it."""
+        raise NotImplementedError
+
+    def to_peft(self, model: Model, trainable: Weights, dtype: str) -> dict[str, PeftContents]:
+        """By the name of the subfolder, which is empty for a single one. Every host must call it."""
+        raise UserError("This run tuned all weights, so it has no adapter. Use --format merged.")

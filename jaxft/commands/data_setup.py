@@ -1,0 +1,126 @@
+"""From a config to its tasks' data, the batches of training, and what generates and scores answers."""
+
+import dataclasses
+from typing import Any
+
+from jaxft.adapters.adapted import AdaptedModel
+from jaxft.config import Config
+from jaxft.data.corpus import Corpus
+from jaxft.data.encode import Splits
+from jaxft.data.rows import Packing
+from jaxft.data.stream import Mixture, Stream, epoch_counts
+from jaxft.decoding.generator import BaseGenerator
+from jaxft.decoding.sampling import Sampling
+from jaxft.errors import UserError
+from jaxft.evaluation import passkey
+from jaxft.evaluation.evaluator import Evaluator
+from jaxft.hf.base_model import BaseModel
+from jaxft.system import terminal
+from jaxft.tracking import summaries
+
+
+def read_splits(config: Config, base: BaseModel, name: str) -> Splits:
+    """The split called `name`, tokenised, of each task that has one."""
+    if not config.tasks:
+        raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
+    splits = {}
+    limits: dict[str, Any] = {
+        "max_new_tokens": config.evaluation.max_new_tokens,
+        "limit": config.evaluation.limit,
+    }
+    for task_name, task in config.tasks.items():
+        split = base.example_encoder.split(task, name, **({} if name == "train" else limits))
+        if split.conversations or split.corpus() or name == "train":
+            summaries.describe_split(task_name, name, split)
+            splits[task_name] = task, split
+        elif name == "validation" and task.validation_path:
+            terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
+    return splits
+
+
+def shares_prefixes(config: Config, adapted: AdaptedModel) -> bool:
+    """Where RoPE depends on an example's length, a prefix has no one value to share."""
+    base, longest = adapted.base, config.model.max_length + adapted.adapter.prefix_length
+    can_share = base.architecture.is_causal and not base.declared_spec.rope.depends_on_length(longest)
+    return can_share and config.data.packing == "tree"
+
+
+def describe_model(config: Config, adapted: AdaptedModel) -> None:
+    summaries.describe_runtime(config.model.name, adapted.runtime)
+    summaries.describe_base(adapted.base)
+    if (
+        config.data.packing == "tree"
+        and adapted.base.architecture.is_causal
+        and not shares_prefixes(config, adapted)
+    ):
+        terminal.say("This RoPE depends on each example's length, so examples share no prefixes.")
+
+
+def training_packing(config: Config, adapted: AdaptedModel) -> Packing:
+    packing = Packing.of(config.data, config.row_length, can_share=shares_prefixes(config, adapted))
+    return dataclasses.replace(packing, trims_targets=not adapted.base.architecture.is_causal)
+
+
+def evaluation_packing(config: Config, adapted: AdaptedModel) -> Packing:
+    """Sharing cannot change a score and no activations are kept, so trees and rows can be larger."""
+    if shares_prefixes(config, adapted):
+        return Packing(2 * config.row_length, tree_size=config.row_length)
+    return training_packing(config, adapted)
+
+
+def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
+    """Which examples go into which row of which step."""
+    for name, (task, split) in train.items():
+        if not split.corpus():
+            source = f"tasks.{name}.path={task.path}" if task.path else f"tasks.{name}"
+            causes = "; ".join(f"{count:,} {note}" for note, count in split.notes.items() if count)
+            raise UserError(
+                f"{source} has no training example ({causes or 'it is empty'}). "
+                "Check the data, and model.max_length."
+            )
+    corpus = Corpus([split.folder for _, split in train.values()])
+    sizes = [len(split.corpus()) for _, split in train.values()]
+    weights = {name: task.weight for name, (task, _) in train.items()}
+    mixture = Mixture(
+        sizes, epoch_counts(sizes, weights, config.data.temperature), bool(adapted.adapter.tasks)
+    )
+    stream = Stream(
+        corpus,
+        training_packing(config, adapted),
+        config.train,
+        config.seed if config.data.shuffle else None,
+        mixture,
+    )
+    summaries.describe_mixture(list(train), mixture)
+    summaries.describe_stream(stream)
+    summaries.describe_warmup(config.optimizer, stream.steps)
+    return stream
+
+
+def make_generator(
+    config: Config, adapted: AdaptedModel, limit: int, *, greedy: bool = False
+) -> BaseGenerator:
+    """Writes answers of up to `limit` tokens, decoding as the `evaluation` keys say unless `greedy`."""
+    base, keys = adapted.base, config.evaluation
+    sampling = Sampling() if greedy else Sampling(keys.temperature, keys.top_p, keys.samples, config.seed)
+    packing, stops = (
+        evaluation_packing(config, adapted),
+        base.stop_tokens(base.example_encoder.chat.terminator),
+    )
+    return base.architecture.generator(adapted.model, packing, limit, stops, sampling, keys.beams)
+
+
+def make_evaluator(config: Config, adapted: AdaptedModel, splits: Splits) -> Evaluator:
+    keys, max_length = config.evaluation, config.model.max_length
+    return Evaluator(
+        model=adapted.model,
+        splits=splits,
+        prefixes={name: adapted.prefix_index(name) for name in splits},
+        chat=adapted.base.example_encoder.chat,
+        packing=evaluation_packing(config, adapted),
+        generator=make_generator(config, adapted, keys.max_new_tokens),
+        max_length=max_length,
+        positions=keys.positions,
+        passkeys=passkey.make_passkeys(adapted.base.tokenizer, keys.passkeys, max_length),
+        passkey_generator=make_generator(config, adapted, passkey.ANSWER_TOKENS, greedy=True),
+    )

@@ -1,0 +1,64 @@
+"""A whole evaluation without training."""
+
+import dataclasses
+from typing import Any
+
+from jaxft.commands import data_setup, model_setup
+from jaxft.config import loading
+from jaxft.devices import hosts
+from jaxft.errors import UserError
+from jaxft.runs.folder import RunFolder
+from jaxft.system import cache, storage, terminal
+from jaxft.tracking import summaries
+
+
+def run_evaluation(
+    source: Any, run: str | None, checkpoint: str, split: str, keys: dict[str, Any]
+) -> RunFolder:
+    """Of a checkpoint of `run`, or else of the untrained model of the config in `source`.
+
+    Returns where the scores are.
+    """
+    # Other ways of scoring get a folder of their own, so that they can be compared.
+    changes = {name: value for name, value in keys.items() if name.startswith("evaluation.")}
+    suffix = "".join(f"-{name.partition('.')[2]}={value}" for name, value in sorted(changes.items()))
+    if split == "test":  # A limit that speeds up training would leave a submission incomplete.
+        keys = {"evaluation.limit": None} | keys
+    if run:
+        folder = RunFolder(storage.locate(run))
+        config, adapted = model_setup.open_run(folder, keys)
+        step, tuned = model_setup.read_checkpoint(adapted, folder, checkpoint)
+        if others := {
+            name: str(value) for name, value in keys.items() if name.startswith(("tasks.", "model."))
+        }:
+            suffix += f"-{cache.digest(others)[:8]}"
+        out = RunFolder(folder.path / "evaluations" / f"{split}-{step}{suffix}")
+    else:
+        recipe, checked = loading.load_config(source, keys)
+        # An untrained prefix changes the model, and untrained LoRA does not.
+        if checked.adapter.kind == "prefix":
+            adapter = dataclasses.replace(checked.adapter, kind="lora", targets=("all-linear",))
+            checked = dataclasses.replace(checked, adapter=adapter)
+        (config, adapted), step, tuned = model_setup.open_model(checked), 0, None
+        place = storage.locate(loading.job_folder(recipe, checked))  # Training will want that folder empty.
+        out = RunFolder(storage.locate(f"{storage.absolute(place)}-{split}{suffix}"))
+    out = RunFolder(storage.locate(loading.job_folder("", config))) if "output_dir" in keys else out
+    if out.record() is not None:
+        raise UserError(f"{out.path} holds a run, whose results would be replaced. Use --run {out.path}.")
+    storage.require_writable(out.path, f"output_dir={out.path}")
+    data_setup.describe_model(config, adapted)
+    splits = data_setup.read_splits(config, adapted.base, split)
+    if not splits and not config.evaluation.passkeys:
+        raise UserError(f"No task has a {split} split.")
+    hosts.require_same("The data", [each.digest for _, each in splits.values()])
+    summaries.describe_placement(adapted.model)
+    trainable = tuned.trainable if tuned else adapted.initial_trainable(config.seed)
+    weights = adapted.load_frozen() | trainable
+    scores = data_setup.make_evaluator(config, adapted, splits)(weights, out.predictions, str(step))
+    out.write_results(scores | {"step": step})
+    hosts.gather()
+    summaries.show_scores({f"{split} (step {step})": scores})
+    terminal.say(f"scores:   {out.results}")
+    if out.predictions.exists():
+        terminal.say(f"answers:  {out.predictions}")
+    return out

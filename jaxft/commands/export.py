@@ -1,0 +1,22 @@
+"""Writing one checkpoint of a run to a folder of its own."""
+
+from jaxft.commands import model_setup
+from jaxft.devices import hosts
+from jaxft.exports.merged import export_merged
+from jaxft.exports.peft import export_adapter
+from jaxft.runs.folder import RunFolder
+from jaxft.system import storage, terminal
+
+
+def run_export(run: str, out: str, checkpoint: str, format: str, dtype: str | None, base: str | None) -> None:
+    target, folder = storage.new_folder(storage.locate(out)), RunFolder(storage.locate(run))
+    _, adapted = model_setup.open_run(folder, {"model.name": base} if base else {}, with_tasks=False)
+    step, tuned = model_setup.read_checkpoint(adapted, folder, checkpoint)
+    hosts.gather()  # Every host has seen the folder empty.
+    if format == "peft":
+        export_adapter(tuned, target, dtype)
+        terminal.say(f"Wrote the adapter of step {step} to {out}")
+    else:
+        drift = export_merged(tuned, target, dtype)
+        terminal.say(f"Wrote step {step} to {out} (read back and checked; {drift})")
+    hosts.gather()

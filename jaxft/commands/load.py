@@ -1,0 +1,124 @@
+"""A model that is ready to answer."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from jaxft.commands import data_setup, model_setup
+from jaxft.config import loading
+from jaxft.decoding.generator import BaseGenerator
+from jaxft.errors import UserError, suggest
+from jaxft.models.base import Weights
+from jaxft.runs.folder import RunFolder
+from jaxft.sql.execution import QueryResult
+from jaxft.system import storage
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""A user's turn, or a conversation of `{"role": ..., "content": ...}` turns."""
+
+
+class LoadedModel:
+    """What `jaxft.api.load` returns. Decoding follows the `evaluation` keys."""
+
+    def __init__(
+        self,
+        model: str | None,
+        run: str | None,
+        checkpoint: str,
+        task: str | None,
+        keys: Mapping[str, Any],
+        *,
+        lazy: bool = False,
+    ) -> None:
+        """If `lazy`, the weights wait for the first prompt, so that a bad one is refused at once."""
+        self._run, self._checkpoint = RunFolder(storage.locate(run)) if run else None, checkpoint
+        self._config, self._adapted = (
+            model_setup.open_run(self._run, keys)
+            if self._run
+            else model_setup.open_model(loading.resolve({"model.name": model}, keys))
+        )
+        self._base, tasks, own_prefixes = self._adapted.base, self._config.tasks, self._adapted.adapter.tasks
+        if task and task not in tasks:
+            raise UserError(f"{task} is not a task of this run. {suggest(task, tasks)}")
+        if len(own_prefixes) > 1 and not task:
+            raise UserError(
+                "Each task has its own prefix. Choose one with --task or task=: " + ", ".join(own_prefixes)
+            )
+        self._tasks = [tasks[task]] if task else list(tasks.values())
+        self._prefix = self._adapted.prefix_index(task)
+        if not lazy:
+            self._weights  # noqa: B018 - a live run may delete the checkpoint later
+
+    @overload
+    def generate(self, prompts: str) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompts: Sequence[Prompt]) -> list[str]: ...
+    def generate(self, prompts: str | Sequence[Prompt]) -> str | list[str]:
+        """The answer to one text, or to each of a list of prompts, which share their common prefixes."""
+        if isinstance(prompts, str):
+            return self.generate([prompts])[0]
+        return [answers[0] for answers in self.sample(prompts)]
+
+    def sample(self, prompts: Sequence[Prompt]) -> list[list[str]]:
+        """For each prompt, its `evaluation.samples` answers."""
+        if isinstance(prompts, str):
+            raise UserError("sample takes a list of prompts. Put the text in one.")
+        encoded, tokenizer = [self._encode(prompt) for prompt in prompts], self._base.tokenizer
+        return [
+            [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples]
+            for samples in self._generator.sample(self._weights, encoded, prefix=self._prefix)
+        ]
+
+    def ask(
+        self, database: str | os.PathLike[str], question: str, evidence: str = "", *, rows: int = 20
+    ) -> QueryResult:
+        """Writes SQL for a SQLite file and runs it read-only. The result holds its first `rows` rows."""
+        context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)
+        # Without a task that knows databases, the prompt is that of the shipped text-to-SQL recipe.
+        tasks = [*self._tasks, *loading.load_config("bird", {})[1].tasks.values()]
+        results = (
+            each.query_database(Path(database), question, evidence, context, self.sample, rows)
+            for each in tasks
+        )
+        return next(filter(None, results))
+
+    @functools.cached_property
+    def _generator(self) -> BaseGenerator:
+        return data_setup.make_generator(self._config, self._adapted, self._config.evaluation.max_new_tokens)
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        if self._run:
+            trainable = model_setup.read_checkpoint(self._adapted, self._run, self._checkpoint)[1].trainable
+        else:
+            trainable = self._adapted.initial_trainable(self._config.seed)
+        return self._adapted.load_frozen() | trainable
+
+    @functools.cached_property
+    def _takes_turns(self) -> bool:
+        """Otherwise a text is continued as it is."""
+        return bool(
+            self._base.tokenizer.chat_template
+            or not self._base.architecture.is_causal
+            or (self._run and self._run.existing_record()["run"]["terminator"] is not None)
+            or any((folder / "chat_template.jinja").exists() for folder in self._adapted.adapter.folders)
+        )
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str) and not self._takes_turns:
+            ids = self._base.tokenizer.encode(prompt)
+        else:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            if not turns or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
+                raise UserError(
+                    f"{prompt!r:.80} is no prompt. Give a list of prompts, each a text or a list of turns."
+                )
+            (ids,) = self._base.example_encoder.chat.prompts([turns])
+        if not 0 < len(ids) <= self._config.model.max_length:
+            raise UserError(
+                f"The prompt has {len(ids):,} tokens. "
+                f"It needs from 1 to model.max_length={self._config.model.max_length}."
+            )
+        return ids

@@ -1,0 +1,130 @@
+"""From a config, or from a run's folder, to the model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxft.adapters import make_adapter
+from jaxft.adapters.adapted import AdaptedModel
+from jaxft.attention import backends
+from jaxft.attention.check import Heads
+from jaxft.attention.dispatch import xla_kernel
+from jaxft.config import Config, loading
+from jaxft.devices import hosts, mesh, precision, startup
+from jaxft.errors import UserError
+from jaxft.exports.tuned import Tuned
+from jaxft.families.base import ModelSettings
+from jaxft.hf import peft_folder
+from jaxft.hf.base_model import BaseModel
+from jaxft.hf.hub import find_model
+from jaxft.models.spec import Runtime
+from jaxft.runs import checkpoints
+from jaxft.runs.folder import RunFolder
+from jaxft.system import terminal
+
+
+def open_model(config: Config, run: Mapping[str, Any] | None = None) -> tuple[Config, AdaptedModel]:
+    """Loads no weights. The config comes back with the base and the shape of any adapter that it loads.
+
+    `run` is that section of an earlier run's `config.json`, whose revision of the base is then kept.
+    """
+    config, run = _with_adapters_base(config), run or {}
+    startup.start_jax(config.deterministic)
+    for notice in filter(None, (task.notice() for task in config.tasks.values())):
+        terminal.say(notice)
+    name, revision = config.model.name, config.model.revision
+    if run.get("base_model") == name:
+        revision = revision or run["base_revision"] or ""
+    base = BaseModel(find_model(name, revision), config.model)
+    base.architecture.check_evaluation(config.evaluation.beams, config.evaluation.passkeys)
+    runtime, prefixes = make_runtime(config, base), {name: task.prefix for name, task in config.tasks.items()}
+    plain = base.architecture.model(base.declared_spec, runtime)
+    adapter = make_adapter(config.adapter, base, plain, prefixes, run.get("prefixes", ()))
+    return dataclasses.replace(config, adapter=adapter.config), AdaptedModel(base, adapter, runtime)
+
+
+def open_run(
+    folder: RunFolder, overrides: Mapping[str, Any], *, with_tasks: bool = True
+) -> tuple[Config, AdaptedModel]:
+    """Opens a run on this machine's devices, whatever it was trained on."""
+    values = folder.existing_record()
+    record = values.pop("run")
+    for name in ("format_version", "mesh", *(() if with_tasks else ("tasks",))):
+        del values[name]
+    # Without tasks the model is never run, and xla is the backend that needs no check.
+    values["model"] |= {"name": record["base_model"], "attention": "auto" if with_tasks else "xla"}
+    values["adapter"]["load_from"] = ""  # The checkpoints have taken its place.
+    for task in values.get("tasks", {}).values():
+        task["prefix"] = ""
+    if values["model"]["rope"]["type"] not in ("", "none") and "model.max_length" in overrides:
+        values["model"]["rope"]["factor"] = record.get("rope_factor")  # It would follow the new length.
+    for name in overrides:
+        if name.startswith("adapter.") or (name.startswith("tasks.") and name.endswith(".prefix")):
+            raise UserError(f"{name} cannot change for a run's checkpoint. Use --config instead of --run.")
+    config, adapted = open_model(loading.resolve(values, overrides), record)
+    if record["base_fingerprint"] != adapted.base.fingerprint:
+        raise UserError(
+            f"{folder.path} was trained from {record['base_model']}, and the weights now in "
+            f"{adapted.base.source.name} are different ones. Set model.name to the original weights."
+        )
+    return config, adapted
+
+
+def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ()) -> Runtime:
+    """The mesh, precision and attention kernel for this job's devices, or for `described` ones."""
+    spec, device = base.declared_spec, (described or jax.local_devices())[0]
+    extents = mesh.Extents(spec.width, spec.heads, spec.mlp_width, config.row_length)
+    devices = mesh.make_mesh(config.mesh, extents, described or jax.devices())
+    dtype = precision.choose_dtype(config.model.dtype, device, base.unsafe_dtypes)
+    heads = Heads(spec.heads // spec.key_value_heads, spec.head_size, dtype, spec.window)
+    choose = backends.planned_kernel if described else backends.choose_kernel
+    kernel = choose(base.architecture.attention_backend(config.model.attention), device, heads)
+    if len(set(hosts.gather(repr(kernel)))) > 1:  # All hosts must run one program.
+        terminal.warn("Attention: the kernel failed its check on another host, so all use xla.")
+        kernel = xla_kernel(device.platform)
+    return Runtime(devices, dtype, kernel, config.model.remat)
+
+
+def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tuple[int, Tuned]:
+    """The step that `choice` means (best, latest or a number), and its weights, ready to export."""
+    step, record = checkpoints.choose_step(folder.checkpoints, choice), folder.existing_record()
+    path, sections = (
+        folder.checkpoints / str(step),
+        ("seed", "model", "adapter", "data", "optimizer", "train"),
+    )
+    return step, Tuned(
+        adapted.base,
+        adapted.model,
+        adapted.adapter,
+        checkpoints.read_trainable(path, adapted.model.abstract_trainable()),
+        terminator=record["run"]["terminator"],
+        chat_template=record["run"]["chat_template"],
+        scores=checkpoints.read_history(path).scores.get(step, {}),
+        provenance={
+            "Data": record["tasks"],
+            "Settings": {"step": step} | {name: record[name] for name in sections},
+        },
+    )
+
+
+def _with_adapters_base(config: Config) -> Config:
+    """A `model.name` that holds only an adapter stands for that adapter on its base model."""
+    name, root = config.model.name, Path(config.model.name).expanduser()
+    is_model = (root / "export").is_dir() or (
+        (root / "config.json").exists() and not (root / "checkpoints").is_dir()
+    )
+    if is_model or not (folder := peft_folder.search(name)):
+        return config
+    if config.adapter.load_from:
+        raise UserError(f"model.name={name} is an adapter, and adapter.load_from names a second. Use one.")
+    settings = ModelSettings.read(folder / peft_folder.CONFIG_FILE)
+    base, revision = settings.get("base_model_name_or_path", str), settings.get("revision", str, "")
+    tokens = {} if config.model.changes_tokenizer else peft_folder.token_keys(folder)
+    return dataclasses.replace(
+        config,
+        model=dataclasses.replace(config.model, name=base, revision=revision, **tokens),
+        adapter=dataclasses.replace(config.adapter, load_from=str(folder)),
+    )

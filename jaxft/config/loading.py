@@ -1,0 +1,169 @@
+"""From a config file and flags to a checked `Config`, and between a `Config` and JSON."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import sys
+import traceback
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxft.config import checks
+from jaxft.config.keys import Config, field_defaults
+from jaxft.errors import UserError, suggest
+from jaxft.system import cache
+from jaxft.tasks import Task
+
+_FILE_MODULE = "jaxft_config_"
+_RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--config.KEY=VALUE` flags from the other arguments."""
+    others, overrides, remaining = [], {}, list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals:
+            value = remaining.pop(0) if remaining and not remaining[0].startswith("--") else "true"
+        overrides[name] = value
+    return others, overrides
+
+
+def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]:
+    """Returns the recipe's name and its config. `source` is `FILE[:variant]`, a name, or a ConfigDict."""
+    from ml_collections import ConfigDict  # Here, so that `resolve` works on machines that lack it.
+
+    if isinstance(source, ConfigDict):
+        config = resolve(source.to_dict(), overrides)
+        return "-".join(config.tasks), config
+    source = str(source)
+    file, colon, variant = source.rpartition(":")
+    if not colon or Path(source).is_file():
+        file, variant = source, ""
+    shipped = [module.name for module in pkgutil.iter_modules([str(_RECIPES)])]
+    path = _RECIPES / f"{file}.py" if file in shipped else Path(file)
+    if not path.is_file():
+        raise UserError(f"--config: no file {file}. The shipped recipes are: {', '.join(shipped)}.")
+    try:
+        get_config = _import_file(path).get_config
+        values = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.resolve())
+        ]
+        place = f"{file}, line {lines[-1]}" if lines else file
+        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
+    if not isinstance(values, ConfigDict):
+        raise UserError(
+            f"{file}: get_config() must return the ConfigDict from jaxft.config.default_config()."
+        )
+    return path.stem, resolve(values.to_dict(), overrides)
+
+
+def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Checks nested values, from a config file or from `to_json`, and fills in the defaults."""
+    flat = flatten(values)
+    for name, value in (overrides or {}).items():
+        flat[name] = checks.Flag(value) if isinstance(value, str) else value
+    tasks = {}
+    for name, section in values.get("tasks", {}).items():
+        prefix = f"tasks.{name}."
+        task = _task_class(flat.pop(f"{prefix}task", None) if isinstance(section, Mapping) else None, name)
+        tasks[name] = checks.build(task, flat, prefix)
+    config = dataclasses.replace(checks.build(Config, flat, ""), tasks=tasks)
+    for name in flat:
+        known = flatten(to_json(config))
+        raise UserError(f"Unknown config key {name}. {suggest(name, known)}")
+    if not config.model.name:
+        raise UserError("model.name is empty. Set it to a Hugging Face Hub id or a model folder.")
+    if config.row_length < config.model.max_length:
+        raise UserError(
+            f"data.row_length={config.row_length} cannot hold an example of "
+            f"model.max_length={config.model.max_length}. Raise the first or lower the second."
+        )
+    return config
+
+
+def to_json(config: Config) -> dict[str, Any]:
+    values = dataclasses.asdict(dataclasses.replace(config, tasks={}))
+    for name, task in config.tasks.items():
+        module = type(task).__module__
+        source = inspect.getfile(type(task)) if module.startswith(_FILE_MODULE) else module
+        if module.startswith("jaxft.tasks."):
+            source = ".".join(module.split(".")[:3])  # The public name, which outlives a move between files.
+        values["tasks"][name] = {"task": f"{source}:{type(task).__name__}", **dataclasses.asdict(task)}
+    return values
+
+
+def job_folder(recipe: str, config: Config) -> str:
+    """`output_dir`, or else where the first run of this job goes."""
+    return config.output_dir or f"runs/{recipe}-{job_hash(config)}"
+
+
+def job_hash(config: Config) -> str:
+    """Tells jobs apart. Keys at their defaults are left out, so that adding a key moves no run."""
+    defaults = flatten(dataclasses.asdict(Config()))
+    for name, task in config.tasks.items():
+        defaults |= flatten(field_defaults(type(task)), f"tasks.{name}.")
+    chosen = {name: value for name, value in job_keys(to_json(config)).items() if value != defaults.get(name)}
+    return cache.digest(chosen)[:8]
+
+
+def job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that say what is trained on what, as opposed to how long, how fast or where."""
+    job = re.compile(r"seed|train\.rows_per_step|(model|adapter|tasks|data)\..*")
+    free = {"model.attention", "model.remat", "model.dtype"}
+    return {
+        name: value for name, value in flatten(values).items() if job.fullmatch(name) and name not in free
+    }
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def _import_file(path: Path) -> types.ModuleType:
+    name = _FILE_MODULE + cache.digest(str(path.resolve()))
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    if spec is None or spec.loader is None:
+        raise UserError(f"{path} is not a Python file. A config is a .py file that defines get_config().")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _task_class(task: Any, name: str) -> type[Task]:
+    if isinstance(task, str):
+        source, _, attribute = task.rpartition(":")
+        try:
+            module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+            task = getattr(module, attribute)
+        except (ImportError, OSError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"tasks.{name}.task: cannot load {task} ({error}). "
+                f"Say where the class is now: --config.tasks.{name}.task=FILE.py:{attribute}."
+            ) from error
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"tasks.{name} names no Task subclass. Set it to jaxft.config.task_config(YourTask).")
+    if not name.isidentifier() or name in ("train", "export", "passkey", "mean"):
+        raise UserError(
+            f"tasks.{name}: a task's name must be an identifier but not train, export, passkey or mean."
+        )
+    return task

@@ -1,0 +1,57 @@
+"""Settings of JAX for the whole process: GPU memory, repeatability, and the cache of compiled programs."""
+
+import functools
+import os
+from pathlib import Path
+
+import jax
+from jax._src import compilation_cache, lru_cache
+
+from jaxft.devices import hosts
+from jaxft.devices.targets import GPU_MEMORY_SHARE
+from jaxft.system import cache, storage, terminal
+
+
+class _WholeEntries(lru_cache.LRUCache):
+    """JAX writes an entry in place and never again, so one that was cut short would stay damaged."""
+
+    def put(self, key: str, value: bytes) -> None:
+        if self.eviction_enabled or "://" in str(self.path):  # These hold a lock, or write whole files.
+            super().put(key, value)
+        else:
+            storage.write_bytes(Path(self.path, key + lru_cache._CACHE_SUFFIX), value)
+
+
+def start_jax(deterministic: bool) -> None:
+    """Every host must call it, before JAX touches a device."""
+    flag = "--xla_gpu_deterministic_ops=true"
+    if deterministic and flag not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two spellings together.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    if not hosts.is_first():
+        terminal.mute()
+    _start_compilation_cache()
+
+
+@functools.cache
+def _start_compilation_cache() -> None:
+    """Keeps compiled programs, unless each host would have a folder of its own.
+
+    Only process 0 writes entries. With a folder to itself it would later skip a compilation that the others
+    make, and on GPUs those tune the program together and so wait for it for ever.
+    """
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    folder = jax.config.values["jax_compilation_cache_dir"] or str(cache.cache_folder("compiled"))
+    jax.config.update("jax_enable_compilation_cache", False)
+    if "://" not in folder and (strangers := hosts.processes_without(Path(folder))):
+        terminal.say(
+            f"Compiled programs are not kept, since process {strangers[0]} does not share {folder}. "
+            "To keep them, set JAX_COMPILATION_CACHE_DIR to a shared folder or a gs:// path."
+        )
+    else:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.LRUCache = _WholeEntries  # type: ignore[misc]
+    compilation_cache.reset_cache()

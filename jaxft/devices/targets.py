@@ -1,0 +1,119 @@
+"""Hardware that is described to its compiler rather than present."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jaxft.errors import UserError, suggest
+
+GPU_MEMORY_SHARE = 0.9
+"""What JAX may allocate of a GPU's memory in a jaxft run. The rest is for CUDA and NCCL."""
+
+_GIB = 2**30
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8")
+# Memory per chip, the topologies by the number in a slice's name. That counts cores on v4 and v5p.
+_TPUS = {
+    "v4": (32 * _GIB, {8 << index: shape for index, shape in enumerate(_CUBES)}),
+    "v5p": (95 * _GIB, {8 << index: shape for index, shape in enumerate(_CUBES)}),
+    "v5e": (16 * _GIB, dict(zip((1, 4, 8, 16, 32, 64, 128, 256), _FLAT, strict=True))),
+    "v6e": (32 * _GIB, dict(zip((1, 4, 8, 16, 32, 64, 128, 256), _FLAT, strict=True))),
+}
+# Name, compute capability, the bytes of shared memory that a block may ask for, and memory.
+_GPUS = {
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 0, 232448, 85_000_000_000),
+    "a100": ("NVIDIA A100-SXM4-80GB", 8, 0, 166912, 85_000_000_000),
+    "l4": ("NVIDIA L4", 8, 9, 101376, 23_500_000_000),
+}
+_GPUS_IN_A_NODE = 8
+# Apart from the blanks these are an H100's figures. They steer XLA's cost model, and limit no kernel.
+_GPU_DESCRIPTION = """
+platform_name: "CUDA" device_description_str: "{0}" dnn_version_info {{ major: 9 minor: 10 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: {1} minor: {2} }} {dnn_version}
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {3} shared_memory_per_core: {per_core}
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: {4}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+}}
+"""
+# Without these libtpu asks a cloud metadata address about the machine, and claims any chips it has.
+_OFFLINE_LIBTPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    chip: str
+    size: int
+
+    @classmethod
+    def named(cls, name: str) -> "Target":
+        chip, _, size = name.lower().replace("v5litepod", "v5e").partition("-")
+        if chip not in (*_TPUS, *_GPUS):
+            raise UserError(f"--target {name} names no known chip. {suggest(chip, (*_TPUS, *_GPUS))}")
+        sizes = list(_TPUS[chip][1]) if chip in _TPUS else [1, 2, 4, *range(8, 1025, _GPUS_IN_A_NODE)]
+        size = size or str(sizes[0])
+        if not size.isdecimal() or int(size) not in sizes:
+            known = ", ".join(f"{chip}-{each}" for each in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
+            raise UserError(f"--target {name} is no size that {chip} comes in: {known}.")
+        return cls(chip, int(size))
+
+    def __str__(self) -> str:
+        return f"{self.chip}-{self.size}"
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.chip in _TPUS
+
+    @property
+    def capacity(self) -> int:
+        """Bytes per chip."""
+        return _TPUS[self.chip][0] if self.is_tpu else int(_GPUS[self.chip][4] * GPU_MEMORY_SHARE)
+
+    @property
+    def gpu(self) -> tuple[str, int]:
+        """The device's name and major compute capability."""
+        return _GPUS[self.chip][:2]
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return {} if self.is_tpu else {"xla_gpu_autotune_level": 0}  # Tuning needs the device.
+
+    def require_compiler(self) -> None:
+        modules = ("libtpu",) if self.is_tpu else ("jax_cuda13_plugin", "jax_cuda12_plugin")
+        if not any(map(importlib.util.find_spec, modules)):
+            extra = "tpu" if self.is_tpu else "cuda"
+            raise UserError(
+                f"--target {self} needs that chip's compiler, though not the chip. Install jaxft with its "
+                f"`{extra}` extra (pip install '.[{extra}]'), best in an environment of its own."
+            )
+
+    @functools.cached_property
+    def devices(self) -> list[Any]:
+        self.require_compiler()
+        if not self.is_tpu:
+            facts, nodes = _GPUS[self.chip], -(-self.size // _GPUS_IN_A_NODE)
+            dnn_version = 'dnn_version: "9.29.0"' if jax.__version_info__ >= (0, 12) else ""
+            text = _GPU_DESCRIPTION.format(*facts, per_core=facts[3] + 1024, dnn_version=dnn_version)
+            layout = f"{nodes}x1x{self.size // nodes}"
+            return topologies.get_topology_desc(
+                self.chip, "cuda", target_config=text, topology=layout
+            ).devices
+        os.environ.update(_OFFLINE_LIBTPU)
+        shape = _TPUS[self.chip][1][self.size]
+        options: dict[str, Any] = {"chip_config_name": "megacore"} if self.chip == "v4" else {}
+        if shape in ("1x1", "2x4"):  # One host holds the whole slice.
+            options["chips_per_host_bounds"] = (*map(int, shape.split("x")), 1)
+        return topologies.get_topology_desc(f"{self.chip}:{shape}", "tpu", **options).devices

@@ -1,0 +1,1 @@
+"""Scoring a model: held-out loss, and the answers that it generates."""

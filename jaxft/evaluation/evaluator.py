@@ -1,0 +1,151 @@
+"""Held-out loss and perplexity, and scores of generated answers."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxft.data.batch import Batch
+from jaxft.data.chat import ChatFormat
+from jaxft.data.encode import Split, Splits
+from jaxft.data.pack import pack, plan_once, target_length, trim_targets
+from jaxft.data.pairs import PairFormat
+from jaxft.data.rows import Packing
+from jaxft.decoding.generator import BaseGenerator
+from jaxft.devices import hosts, sharding
+from jaxft.errors import UserError, suggest
+from jaxft.evaluation import passkey
+from jaxft.evaluation.judging import judge, summarize, write_predictions
+from jaxft.models.base import Model, Weights
+from jaxft.models.losses import target_losses
+from jaxft.runs.history import Scores
+from jaxft.system import storage, terminal
+from jaxft.tasks import Example, Task
+
+
+@dataclasses.dataclass(kw_only=True)
+class Evaluator:
+    model: Model
+    splits: Splits
+    prefixes: Mapping[str, int]
+    """The index of each task's tuned prefix."""
+    chat: ChatFormat | PairFormat
+    packing: Packing
+    generator: BaseGenerator
+    max_length: int
+    positions: Sequence[int]
+    """Where the ranges of positions meet that each get a perplexity."""
+    passkeys: Sequence[passkey.Passkey]
+    passkey_generator: BaseGenerator
+
+    def __post_init__(self) -> None:
+        self._sums = jax.jit(self._by_position, out_shardings=sharding.replicated(self.model.runtime.mesh))
+
+    def __call__(self, weights: Weights, folder: storage.Place, label: str) -> Scores:
+        """Scores by `TASK/METRIC`. Predictions go to `folder/TASK-LABEL.*`."""
+        scores: Scores = {}
+        for name, (task, split) in self.splits.items():
+            own = self._loss(weights, name, split) if split.is_scored else {}
+            examples = split.conversations
+            if task.metrics or not all(example.is_answered for example in examples):
+                own.pop("perplexity", None)
+                verdicts = judge(name, task, examples, self._generate(weights, name, examples))
+                if hosts.is_first():
+                    write_predictions(folder, f"{name}-{label}", task, examples, verdicts)
+                own |= summarize(task, examples, verdicts)
+            own["examples"] = len(examples or split.corpus())
+            scores |= {f"{name}/{metric}": value for metric, value in own.items()}
+        scored = {name: task for name, (task, split) in self.splits.items() if split.is_scored}
+        for mean in mean_names(list(scored.values())):
+            own_names = (
+                f"{n}/{'loss' if mean == 'mean/loss' else task.metrics[0]}" for n, task in scored.items()
+            )
+            scores[mean] = float(np.mean([scores[name] for name in own_names]))
+        return scores | self._retrieve_passkeys(weights)
+
+    def _loss(self, weights: Weights, name: str, split: Split) -> Scores:
+        corpus, mesh = split.corpus(), self.model.runtime.mesh
+        rows, length = plan_once(corpus, self.packing)
+        at_once, own = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
+        targets = target_length(corpus, rows, self.packing)
+        sums = np.zeros((2, self.max_length + 1))
+        with terminal.progress(f"{name}: loss", len(corpus)) as advance:
+            for first in range(0, len(rows), at_once):
+                some = rows[first : first + at_once]
+                batch, _ = pack(
+                    corpus, [row if n in own else [] for n, row in enumerate(some)], length, at_once
+                )
+                batch.prefix_index[:] = self.prefixes[name]
+                sums += np.asarray(
+                    self._sums(weights, sharding.place_rows(trim_targets(batch, targets), mesh))
+                )
+                advance(sum(len(tree) for row in some for tree in row))
+        totals, counts = sums
+        loss = float(totals.sum() / counts.sum()) if counts.any() else math.nan
+        scores = {"loss": loss, "perplexity": float(np.exp(loss))}
+        edges = sorted({0, *(edge for edge in self.positions if edge < self.max_length), self.max_length})
+        for start, stop in itertools.pairwise(edges) if self.positions else ():
+            if count := counts[start:stop].sum():
+                scores[f"perplexity/{start}-{stop - 1}"] = float(np.exp(totals[start:stop].sum() / count))
+        return scores
+
+    def _by_position(self, weights: Weights, batch: Batch) -> jax.Array:
+        """The sum of the losses and the number of targets, at each position in an example."""
+        positions = jnp.take_along_axis(batch.positions, batch.target_index, axis=1) + 1
+        values = jnp.stack(
+            [target_losses(self.model, weights, batch) * batch.target_weight, batch.target_weight]
+        )
+        return jnp.zeros((2, self.max_length + 1)).at[:, positions].add(values)
+
+    def _retrieve_passkeys(self, weights: Weights) -> Scores:
+        if not self.passkeys:
+            return {}
+        with terminal.progress("passkeys", len(self.passkeys)) as advance:
+            answers = self.passkey_generator(weights, [each.prompt for each in self.passkeys], advance)
+        return passkey.score_passkeys(self.passkeys, [self.chat.tokenizer.decode(ids) for ids in answers])
+
+    def _generate(self, weights: Weights, name: str, examples: Sequence[Example]) -> list[list[str]]:
+        """Each example's sampled answers."""
+        prompts = self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
+        fitting = [index for index, ids in enumerate(prompts) if len(ids) <= self.max_length]
+        if len(fitting) < len(prompts):
+            terminal.warn(
+                f"{name}: {len(prompts) - len(fitting)} prompts exceed model.max_length and get no answer."
+            )
+        with terminal.progress(f"{name}: generating", len(fitting)) as advance:
+            found = self.generator.sample(
+                weights, [prompts[i] for i in fitting], advance, self.prefixes[name]
+            )
+        answers = [[""] for _ in examples]
+        for index, samples in zip(fitting, found, strict=True):
+            answers[index] = [
+                self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples
+            ]
+        return answers
+
+
+def mean_names(tasks: Sequence[Task]) -> list[str]:
+    """The means over several tasks: of each one's first metric, if all have one, and of their losses."""
+    if len(tasks) < 2:
+        return []
+    return ["mean/score", "mean/loss"] if all(task.metrics for task in tasks) else ["mean/loss"]
+
+
+def ranking_metric(metric: str, validation: Splits, passkeys: int) -> str:
+    """The score that ranks checkpoints, given `checkpoint.metric`. Empty if nothing is evaluated."""
+    scored = {name: task for name, (task, split) in validation.items() if split.is_scored}
+    produced = mean_names(list(scored.values()))
+    for name, task in scored.items():
+        own = (*task.metrics, "loss") if task.metrics else ("loss", "perplexity")
+        produced += [f"{name}/{each}" for each in own]
+    produced += ["passkey/accuracy"] if passkeys else []
+    if metric and metric not in produced:
+        fix = suggest(metric, produced) if produced else "No task has a validation split."
+        raise UserError(f"checkpoint.metric={metric} is not produced by any task. {fix}")
+    if not produced:
+        terminal.warn("No task has a validation split, so nothing is scored and the last step is exported.")
+    return metric or next(iter(produced), "")

@@ -1,0 +1,67 @@
+"""From generated answers to predictions, their scores and their files."""
+
+import concurrent.futures
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxft.devices import hosts
+from jaxft.runs.history import Scores
+from jaxft.system import storage, terminal
+from jaxft.tasks import Example, Score, Task
+
+
+class Verdict(NamedTuple):
+    prediction: str
+    samples: Sequence[str]
+    score: Score | None
+    """None for an example without a reference."""
+
+
+def judge(
+    name: str, task: Task, examples: Sequence[Example], answers: Sequence[Sequence[str]]
+) -> list[Verdict]:
+    """The hosts take turns, so each example is scored once."""
+
+    def one(example: Example, samples: Sequence[str]) -> list[Any]:
+        prediction = task.vote(example, samples) if len(samples) > 1 else samples[0]
+        if not (example.is_answered and task.metrics):
+            return [prediction]
+        score = task.score(example, prediction)
+        return [prediction, {key: float(value) for key, value in score.values.items()}, dict(score.details)]
+
+    turn, turns, own = jax.process_index(), jax.process_count(), []
+    with (
+        terminal.progress(f"{name}: scoring", len(examples[turn::turns])) as advance,
+        concurrent.futures.ThreadPoolExecutor(min(hosts.own_cpus(), 16)) as pool,
+    ):
+        for result in pool.map(one, examples[turn::turns], answers[turn::turns]):
+            own.append(result)
+            advance(1)
+    shares, verdicts = hosts.gather(own), []
+    for index, samples in enumerate(answers):
+        prediction, *score = shares[index % turns][index // turns]
+        verdicts.append(Verdict(prediction, samples, Score(*score) if score else None))
+    return verdicts
+
+
+def summarize(task: Task, examples: Sequence[Example], verdicts: Sequence[Verdict]) -> Scores:
+    scored = [example for example, verdict in zip(examples, verdicts, strict=True) if verdict.score]
+    summary = task.summarize(scored, [each.score for each in verdicts if each.score]) if scored else {}
+    return {metric: value if type(value) is int else float(value) for metric, value in summary.items()}
+
+
+def write_predictions(
+    place: storage.Place, stem: str, task: Task, examples: Sequence[Example], verdicts: Sequence[Verdict]
+) -> None:
+    text = ""
+    for example, (prediction, samples, score) in zip(examples, verdicts, strict=True):
+        line = {**example.info, "reference": example.messages[-1]["content"] if example.is_answered else None}
+        line |= {"prediction": prediction} | ({"samples": samples} if len(samples) > 1 else {})
+        line |= {**score.values, **score.details} if score else {}
+        text += json.dumps(line, ensure_ascii=False, default=str) + "\n"
+    with storage.local_folder(place) as folder:
+        storage.write_text(folder / f"{stem}.jsonl", text)
+        task.write_predictions(folder / stem, examples, [verdict.prediction for verdict in verdicts])

@@ -1,0 +1,1 @@
+"""Writing a tuned model for PyTorch: as merged weights, or as a PEFT folder."""

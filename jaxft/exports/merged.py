@@ -1,0 +1,153 @@
+"""Writes a tuned model as a Hugging Face folder, and checks what it wrote."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxft.adapters import new_rows
+from jaxft.adapters.base import Change
+from jaxft.devices import hosts, sharding
+from jaxft.errors import UserError
+from jaxft.exports.companions import exported_config, write_companions
+from jaxft.exports.tuned import Tuned
+from jaxft.hf import tensors
+from jaxft.hf.base_model import BaseModel
+from jaxft.hf.hub import find_model
+from jaxft.models.base import is_stacked
+from jaxft.system import storage, terminal
+
+_NOTABLE_DRIFT = 0.1
+
+
+@dataclasses.dataclass
+class Drift:
+    """What rounding the float32 result to the export's dtype cost."""
+
+    largest: float = 0.0
+    rounding_squared: float = 0.0
+    change_squared: float = 0.0
+
+    def add(self, base: np.ndarray, exact: np.ndarray, rounded: np.ndarray) -> None:
+        error = rounded.astype(np.float32) - exact
+        self.largest = max(self.largest, float(np.abs(error).max()))
+        self.rounding_squared += float(np.square(error).sum())
+        self.change_squared += float(np.square(exact - base).sum())
+
+    @property
+    def share(self) -> float:
+        """The norm of the rounding error over the norm of what training changed."""
+        return math.sqrt(self.rounding_squared / self.change_squared) if self.change_squared else 0.0
+
+    def __str__(self) -> str:
+        return f"rounding error: {self.share:.1%} of the update, at most {self.largest:.2g} on a weight"
+
+
+def export_merged(
+    tuned: Tuned, out: storage.Place, dtype: str | None = None, shard_bytes: int = tensors.SHARD_BYTES
+) -> Drift:
+    """Without `dtype`, each tensor keeps the base's. The folder appears only once it has been read back.
+
+    Every host must call it. The first writes, while the others hand it their parts of each tensor.
+    """
+    if not tuned.adapter.can_merge:
+        raise UserError(
+            f"The result of {tuned.adapter.method} cannot be merged into the weights. Use --format peft."
+        )
+    tuned.base.check_tensors(tuned.model)
+    tied = tuned.model.spec.tied and not {"embedding", "head"} & {*tuned.adapter.modules}
+    drift, digests = Drift(), {}
+
+    def blocks(name: str, stored: tensors.Stored, path: str, layer: int | None) -> Iterator[np.ndarray]:
+        change, digests[name] = _gather_change(tuned, path, layer), hashlib.sha1()
+        for rows in tensors.row_blocks(stored.shape):
+            block = stored.read([rows])
+            if change or stored.dtype != stored_as(stored):
+                base = block.astype(np.float32)
+                exact = change(rows, base) if change else base
+                with np.errstate(over="ignore"):
+                    block = exact.astype(stored_as(stored))
+                tensors.require_finite(name, block)
+                drift.add(base, exact, block)
+            digests[name].update(block.tobytes())
+            yield block
+
+    def stored_as(stored: tensors.Stored) -> np.dtype:
+        return jnp.dtype(dtype) if dtype else stored.dtype
+
+    exported = {name: (stored, path, layer) for name, stored, path, layer in _exported_tensors(tuned, tied)}
+    pending = [
+        tensors.Pending(name, stored.shape, stored_as(stored), blocks(name, stored, path, layer))
+        for name, (stored, path, layer) in exported.items()
+    ]
+    if not hosts.is_first():
+        for name in tensors.split_files(pending, shard_bytes).tensor_to_filename:  # In the order of writing.
+            _gather_change(tuned, *exported[name][1:])
+        return drift
+    with storage.staged_folder(out) as folder:
+        tensors.write_folder(folder, pending, shard_bytes)
+        storage.write_json(folder / "config.json", _patched_config(tuned, tied, dtype))
+        write_companions(tuned, folder, adapter=False)
+        written, spec = BaseModel(find_model(str(folder))), tuned.model.spec
+        if written.declared_spec != dataclasses.replace(
+            spec, tied=tied or written.architecture.declares_tied
+        ):
+            raise RuntimeError(f"The config.json for {out} does not describe the model that was trained.")
+        meant = {(each.name, each.shape, each.dtype, digests[each.name].digest()) for each in pending}
+        found = {(each.name, each.shape, each.dtype, _digest(each)) for each in written.tensors.values()}
+        if different := sorted(name for name, *_ in found ^ meant):
+            raise RuntimeError(
+                f"{different[0]} did not read back as it was written, so {out} was left alone."
+            )
+    if drift.share > _NOTABLE_DRIFT:
+        terminal.warn(
+            f"Rounding changed the merged weights by {drift.share:.0%} of what training did. For the weights "
+            "that were scored, use `jaxft export --dtype float32`"
+            + (", or the adapter." if tuned.adapter.peft_type else ".")
+        )
+    return drift
+
+
+def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.Stored, str, int | None]]:
+    """Each tensor's name, the base's tensor that it comes from, and its path and layer in the decoder."""
+    base, model, paths = tuned.base, tuned.model, tuned.model.base_paths()
+    if model.spec.tied and (not tied or base.names("head.weight")[0] in base.tensors):
+        paths.append("head.weight")
+    for path in paths:
+        sources = base.names(model.stored_at(path))
+        for layer, (name, source) in enumerate(zip(base.names(path), sources, strict=True)):
+            yield name, base.tensors[source], path, layer if is_stacked(path) else None
+
+
+def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
+    """What training did to one tensor, collected from all hosts. None if it left the tensor alone."""
+    if (source := tuned.model.stored_at(path)) in tuned.trainable:
+        whole = sharding.gather(tuned.trainable[source], layer)
+        return lambda rows, base: np.asarray(whole[rows])
+    module, _, leaf = path.rpartition(".")
+    if leaf != "weight":
+        return None
+    if module in tuned.adapter.modules:
+        return tuned.adapter.merged_change(tuned.trainable, module, layer)
+    added = tuned.trainable.get(tuned.model.stored_at(f"{module}.new_rows"))
+    return None if added is None else new_rows.merged_change(added, tuned.base.new_tokens)
+
+
+def _patched_config(tuned: Tuned, tied: bool, dtype: str | None) -> dict[str, Any]:
+    config: dict[str, Any] = exported_config(tuned) | tuned.base.architecture.tie_settings(
+        tuned.model.spec, tied
+    )
+    if dtype := dtype or config.get("dtype") or config.get("torch_dtype"):
+        config["dtype"] = config["torch_dtype"] = dtype
+    return config
+
+
+def _digest(tensor: tensors.Stored) -> bytes:
+    digest = hashlib.sha1()
+    for block in tensor.blocks():
+        digest.update(block.tobytes())
+    return digest.digest()

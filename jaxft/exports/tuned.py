@@ -1,0 +1,26 @@
+"""A tuned model, as the exporters see it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxft.adapters.base import Adapter
+from jaxft.hf.base_model import BaseModel
+from jaxft.models.base import Model, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """Frozen weights are read from the base's files again, so they never pass through a lower precision."""
+
+    base: BaseModel
+    model: Model
+    adapter: Adapter
+    trainable: Weights
+    terminator: int | None = None
+    """The token that was trained to end an answer."""
+    chat_template: str | None = None
+    """The template that was trained with, if the base has none."""
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Further sections of the model card, by title."""

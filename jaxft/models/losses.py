@@ -1,0 +1,66 @@
+"""Cross-entropy at a batch's targets only, a chunk at a time, so that no [T, V] array exists."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxft.attention.mask import pad_axis
+from jaxft.data.batch import Batch
+from jaxft.devices import sharding
+from jaxft.models.base import Model, Weights
+from jaxft.models.layers import DropoutKeys
+
+TARGETS_ON_A_DEVICE = {"cpu": 256, "gpu": 1024, "tpu": 1024}
+"""In one chunk, over all the rows that the device holds. Each has a vocabulary's worth of logits."""
+
+
+def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
+    """[R, T]: the loss of each entry in the batch's target list, unweighted; 0 in unused chunks."""
+    bound = model.bind(weights)
+    chunks = Chunks(model, batch)
+    hidden = chunks.target_states(bound, None)
+
+    def add_chunk(index: int, losses: jax.Array) -> jax.Array:
+        chunk = cross_entropy(bound.logits(chunks.take(hidden, index)), chunks.take(chunks.token, index))
+        return chunks.put(losses, chunk, index)
+
+    return chunks.loop(add_chunk, jnp.zeros_like(chunks.weight))[:, : batch.target_index.shape[1]]
+
+
+def cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    # A comparison rather than a gather, which would collect a sharded vocabulary on one device.
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(-1)
+    return jax.nn.logsumexp(logits, axis=-1) - chosen
+
+
+class Chunks:
+    """Cuts a batch's list of targets into parts whose logits fit, and loops over those in use."""
+
+    def __init__(self, model: Model, batch: Batch) -> None:
+        length = batch.target_index.shape[1]
+        self.batch, self.mesh = batch, model.runtime.mesh
+        (rows,) = sharding.row_sharding(self.mesh, (len(batch.tokens),)).shard_shape((len(batch.tokens),))
+        in_row = max(TARGETS_ON_A_DEVICE[sharding.platform(self.mesh)] // rows, 1)
+        aligned = 1 << (in_row.bit_length() - 1)
+        self.size = min(length, aligned * sharding.shard_count(self.mesh, "token"))
+        self.padding = -length % self.size
+        self.token, self.weight = (
+            pad_axis(jnp.asarray(array), 1, self.padding)
+            for array in (batch.target_token, batch.target_weight)
+        )
+
+    def target_states(self, model: Model, keys: DropoutKeys) -> jax.Array:
+        return pad_axis(model.target_states(self.batch, keys), 1, self.padding)
+
+    def take(self, array: jax.Array, index: int) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array, index * self.size, self.size, axis=1)
+
+    def put(self, array: jax.Array, chunk: jax.Array, index: int) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(array, chunk, index * self.size, axis=1)
+
+    def loop(self, body: Callable[[int, Any], Any], start: Any) -> Any:
+        """Stops after the last chunk that holds a target."""
+        used = jnp.where(self.weight != 0, jnp.arange(self.weight.shape[1]) + 1, 0).max()
+        return jax.lax.fori_loop(0, -(-used // self.size), body, start)

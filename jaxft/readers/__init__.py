@@ -1,0 +1,1 @@
+"""From users' files to records, whatever program saved them. It knows nothing of tasks."""

@@ -1,0 +1,66 @@
+"""Keeps a second live run out of a run's folder."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+
+import filelock
+
+from jaxft.errors import UserError
+from jaxft.system import storage, terminal
+
+NAME = ".lock"
+RENEWAL_SECONDS = 10.0
+
+
+@contextlib.contextmanager
+def locked(folder: storage.Place) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / NAME
+            stack.enter_context(
+                _lease(path) if storage.is_bucket(path) else filelock.FileLock(path, timeout=0)
+            )
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {folder}. Wait, or set output_dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to output_dir={folder}: {error.strerror or error}.") from error
+        yield
+
+
+@contextlib.contextmanager
+def _lease(path: storage.Place) -> Iterator[None]:
+    """A bucket has no locks. Its holder keeps changing a file; one that stays the same is a dead run's."""
+
+    def renew() -> str:
+        path.write_text(mark := uuid.uuid4().hex)
+        return mark
+
+    def stays(mark: str, seconds: float) -> bool:
+        time.sleep(seconds)
+        return not path.exists() or path.read_text() == mark
+
+    def keep() -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            with contextlib.suppress(
+                Exception
+            ):  # Clients raise many kinds. The next turn may reach the bucket again.
+                renew()
+
+    if path.exists():
+        terminal.say(f"Watching {path} for {3 * RENEWAL_SECONDS:.0f} s, to see whether its run is alive.")
+        if not stays(path.read_text(), 3 * RENEWAL_SECONDS):
+            raise filelock.Timeout(str(path))
+    if not stays(renew(), RENEWAL_SECONDS / 5):  # Of two runs that start together, the later writer wins.
+        raise filelock.Timeout(str(path))
+    released, keeper = threading.Event(), threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        released.set()
+        keeper.join()
+        path.unlink(missing_ok=True)

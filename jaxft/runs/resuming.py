@@ -1,0 +1,93 @@
+"""Going on with a run: which checkpoint to start from, and clearing away the work that came after it."""
+
+from jaxft.devices import hosts
+from jaxft.errors import UserError
+from jaxft.runs import checkpoints
+from jaxft.runs.folder import RunFolder
+from jaxft.runs.history import History
+from jaxft.runs.identity import Record, check_same_job
+from jaxft.system import storage, terminal
+from jaxft.system.storage import Place
+
+
+def earlier_record(folder: RunFolder, overwrite: bool) -> Record | None:
+    """None where there is nothing to stay true to."""
+    folder.check_usable(overwrite)
+    record = None if overwrite else folder.record()
+    if record is None or checkpoints.saved_steps(folder.checkpoints):
+        return record
+    if any(path.exists() for path in (folder.results, folder.export, folder.adapter)):
+        raise UserError(
+            f"{folder.path} holds a run's results but no checkpoint to go on from. "
+            "Set another output_dir, or --config.overwrite=True to replace them."
+        )
+    return None
+
+
+def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tuple[Place | None, bool]:
+    """The checkpoint to go on from, and whether `checkpoint.resume_from` chose it.
+
+    A choice applies once, so that the same command, run again after a preemption, keeps its progress.
+    """
+    choice = record["checkpoint"]["resume_from"]
+    is_chosen = bool(choice) and not (earlier and earlier["checkpoint"]["resume_from"] == choice)
+    if choice and not is_chosen:
+        terminal.say(
+            f"checkpoint.resume_from={choice} was applied before, so the latest checkpoint is used. To go "
+            "back again, name the checkpoint in another way, such as by its path."
+        )
+    if not earlier and not is_chosen:
+        return None, False
+    if earlier and (not is_chosen or choice in ("best", "latest") or choice.isdecimal()):
+        step = hosts.on_first(
+            lambda: checkpoints.choose_step(folder.checkpoints, choice if is_chosen else "latest")
+        )
+        return folder.checkpoints / str(step), is_chosen
+    source = storage.locate(choice)
+    if not (source / "history").is_dir():
+        raise UserError(
+            f"checkpoint.resume_from={choice} is no checkpoint of {folder.path}, nor a checkpoint folder."
+        )
+    if not earlier and storage.is_within(source, folder.path):
+        raise UserError(f"overwrite would delete checkpoint.resume_from={choice}. Leave one of them out.")
+    # The run lies two folders up, or three from a checkpoint that was set aside.
+    for parent in list(storage.absolute(source).parents)[1:3]:
+        if theirs := RunFolder(parent).record():
+            check_same_job(
+                theirs, record, parent, "To start a new job from its weights, use its export or adapter."
+            )
+            break
+    return source, True
+
+
+def prepare_folder(
+    folder: RunFolder, record: Record, source: Place | None, history: History, *, rescores: bool
+) -> list[int]:
+    """Leaves only what leads up to `source`, and returns the checkpoints that remain."""
+    if record["overwrite"]:
+        folder.clear()
+    is_own = source is not None and storage.is_within(source, folder.checkpoints)
+    others = [
+        step
+        for step in checkpoints.saved_steps(folder.checkpoints)
+        if not is_own or step > history.step or (rescores and step < history.step)
+    ]
+    if others:
+        terminal.say(f"Moved the checkpoints {others} to {folder.set_aside(others)}")
+        folder.results.unlink(missing_ok=True)
+        folder.report.unlink(missing_ok=True)
+    if folder.metrics.path.exists():
+        folder.metrics.keep_until(history.step if is_own else -1, is_scored=history.is_scored)
+    folder.write_record(record)
+    return checkpoints.saved_steps(folder.checkpoints)
+
+
+def has_results(folder: RunFolder, history: History) -> bool:
+    """Whether the folder's export and results are those of this history."""
+    if not (folder.export.is_dir() or folder.adapter.is_dir()) or not folder.results.exists():
+        return False
+    results, best = (
+        storage.read_json(folder.results),
+        history.best(checkpoints.saved_steps(folder.checkpoints)),
+    )
+    return (results.get("steps"), results.get("step")) == (history.step, best)

@@ -1,0 +1,1 @@
+"""Databases: schemas, values, and running untrusted queries. It knows nothing of BIRD or training."""

@@ -1,0 +1,162 @@
+"""Runs predicted SQL in worker processes, which can be killed whatever SQLite is doing."""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxft.errors import UserError
+from jaxft.sql.worker import Limits, Outcome
+
+# A new interpreter and not a fork, which is unsafe once JAX has started its threads.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from jaxft.sql.worker import serve; serve()"
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryResult:
+    sql: str
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+    """The first ones."""
+    count: int
+    """Of all rows."""
+    error: str
+    """Empty if the query ran."""
+
+
+class _Worker:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        command = [sys.executable, "-c", _START, *filter(None, sys.path), _PACKAGE_PARENT]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.process.stdin and self.process.stdout
+        self.requests, self.replies = self.process.stdin, self.process.stdout
+        if not self.replies.readline():
+            self.close()
+            raise RuntimeError(f"The SQL worker did not start: exit status {self.process.returncode}.")
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.replies.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.requests.close()
+
+    def receive(self, seconds: float) -> Any:
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.process.kill()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+        timer.start()
+        try:
+            line = self.replies.readline()
+        finally:
+            timer.cancel()
+            timer.join()
+        if expired.is_set():
+            self.close()
+            return {"kind": "timeout", "error": f"still running after {seconds:g} s"}
+        if not line.endswith(b"\n"):
+            self.close()
+            return {"kind": "other", "error": f"the worker ended with status {self.process.returncode}"}
+        reply = json.loads(line)
+        if reply and "user_error" in reply:
+            raise UserError(reply["user_error"])
+        if reply and reply.get("kind") == "too_large":
+            self.close()  # Hands its memory back to the system.
+        return reply
+
+    def send(self, operation: str, database: Path, *arguments: object) -> None:
+        request = [operation, str(database.absolute()), dataclasses.asdict(self.limits), *arguments]
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports a dead worker.
+            self.requests.write(json.dumps(request).encode() + b"\n")
+            self.requests.flush()
+
+
+_idle: deque[_Worker] = deque()
+
+
+@atexit.register
+def _close_idle_workers() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
+def _take_worker(limits: Limits) -> _Worker:
+    while True:
+        try:
+            worker = _idle.pop()
+        except IndexError:
+            return _Worker(limits)
+        # SQLite's heap limit cannot be raised again, so a worker keeps the limits that it started with.
+        if worker.limits == limits and worker.process.poll() is None:
+            return worker
+        worker.close()
+
+
+@contextlib.contextmanager
+def _working(limits: Limits, operation: str, database: Path, *arguments: object) -> Iterator[_Worker]:
+    """A worker that has been sent the request. Each thread that calls at once gets its own."""
+    worker = _take_worker(limits)
+    try:
+        worker.send(operation, database, *arguments)
+        yield worker
+    except BaseException:
+        worker.close()
+        raise
+    _idle.append(worker)
+
+
+def judge(database: Path, gold_sql: str, sql: str, limits: Limits) -> Outcome:
+    """Runs both queries and compares their rows."""
+    with _working(limits, "judge", database, gold_sql, sql) as worker:
+        if failure := worker.receive(limits.seconds):
+            return Outcome("gold_failed", failure["error"])
+        # The comparison needs no time limit: the results' sizes bound it.
+        return Outcome(**(worker.receive(limits.seconds) or worker.receive(threading.TIMEOUT_MAX)))
+
+
+def time_ratios(
+    database: Path, gold_sql: str, sql: str, count: int, limits: Limits
+) -> tuple[list[float], str]:
+    """The gold query's time over the other's, measured `count` times. Or none, and why."""
+    with _working(limits, "time", database, gold_sql, sql, count) as worker:
+        reply = worker.receive(count * limits.seconds)
+    return reply.get("ratios", []), reply.get("error", "")
+
+
+def vote(database: Path, queries: Sequence[str], limits: Limits) -> int:
+    """The index of the first query with the result that most share. If all fail, 0."""
+    distinct = dict.fromkeys(queries)
+    if len(distinct) == 1:
+        return 0
+    digests = {}
+    for sql in distinct:
+        with _working(limits, "digest", database, sql) as worker:
+            digests[sql] = worker.receive(limits.seconds).get("digest")
+    results = [digests[sql] for sql in queries]
+    votes = Counter(result for result in results if result is not None)
+    return results.index(votes.most_common(1)[0][0]) if votes else 0
+
+
+def preview(database: Path, sql: str, most_rows: int, limits: Limits) -> QueryResult:
+    with _working(limits, "preview", database, sql, most_rows) as worker:
+        reply = worker.receive(limits.seconds)
+    if "error" in reply:
+        return QueryResult(sql, [], [], 0, reply["error"])
+    rows = [
+        tuple(bytes.fromhex(cell["blob"]) if isinstance(cell, dict) else cell for cell in row)
+        for row in reply["rows"]
+    ]
+    return QueryResult(sql, reply["columns"], rows, reply["count"], "")

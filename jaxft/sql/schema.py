@@ -1,0 +1,37 @@
+"""A database's tables, columns and keys, whatever its engine."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    values: list[str | int | float]
+    description: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class ForeignKey:
+    columns: list[str]
+    table: str
+    targets: list[str]
+    """Empty when the key refers to that table's primary key without naming it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[Column]
+    primary_key: list[str]
+    foreign_keys: list[ForeignKey]
+
+    @property
+    def key_columns(self) -> set[str]:
+        return {*self.primary_key, *(name for key in self.foreign_keys for name in key.columns)}
+
+
+def shorten(text: str, characters: int) -> str:
+    """One printable line, ending in dots if it was cut."""
+    line = "".join(character if character.isprintable() else " " for character in text[:characters])
+    return line + "..." if len(text) > characters else line

@@ -1,0 +1,136 @@
+"""Finds the cell values that a question mentions, in a cached index whose size is bounded."""
+
+import contextlib
+import dataclasses
+import re
+import sqlite3
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxft.readers import files
+from jaxft.sql import sqlite
+from jaxft.sql.schema import Table
+from jaxft.sql.sqlite import backticks
+from jaxft.system import cache, storage
+
+INDEXED_ROWS = 500_000
+VALUES_PER_COLUMN = 50_000
+VALUES_PER_DATABASE = 1_000_000
+LONGEST_VALUE = 80
+_LONGEST_PHRASE = 12
+_COMPLETIONS = 20
+_CACHE_VERSION = 1
+
+# As values these are codes (Indiana, Oregon, a grade), which a question means only if it spells them so.
+_COMMON_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "a all an and any are as at be by do for from had has have he how i id if in is it list many me "
+        "more most name no none not of on one or other s she so than that the their there this to total "
+        "was were what when where which who with",
+    )
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    table: str
+    column: str
+    value: str
+
+
+def _words(text: str) -> list[str]:
+    """Without case, accents or punctuation. In scripts that have no spaces, each character is a word."""
+    if not text.isascii():
+        letters = (each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+        text = re.sub(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", "".join(letters))
+    return re.findall(r"[^\W_]+", text.casefold())
+
+
+def _key(words: Sequence[str]) -> str:
+    return " ".join(word.removesuffix("s") if len(word) > 3 else word for word in words)
+
+
+def _column_values(connection: sqlite3.Connection, table: str, column: str, most: int) -> Iterator[str]:
+    query = (
+        f"SELECT DISTINCT cell COLLATE BINARY FROM (SELECT {backticks(column)} AS cell "
+        f"FROM {backticks(table)} NOT INDEXED LIMIT {INDEXED_ROWS}) "
+        f"WHERE typeof(cell) = 'text' AND length(cell) <= {LONGEST_VALUE} LIMIT {most}"
+    )
+    try:
+        yield from (value for (value,) in connection.execute(query) if value.isprintable())
+    except sqlite.QUERY_ERRORS as error:
+        # A name that is not UTF-8 or an unknown collation costs the column its matches and nothing more.
+        if sqlite.is_damage(error):
+            raise
+
+
+def _entries(path: Path, columns: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, str]]:
+    most = min(VALUES_PER_COLUMN, VALUES_PER_DATABASE // max(len(columns), 1))
+    with sqlite.connect(path) as connection:
+        connection.text_factory = files.decode
+        # Even the first row of a view or a virtual table can take any time to compute.
+        stored = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE rootpage")}
+        for place, (table, column) in enumerate(columns):
+            for value in _column_values(connection, table, column, most) if table in stored else ():
+                if key := _key(_words(value)):
+                    yield key, place, value
+
+
+def _build(file: Path, entries: Iterator[tuple[str, int, str]]) -> None:
+    with contextlib.closing(sqlite3.connect(file)) as index, index:
+        index.execute("PRAGMA journal_mode = OFF")
+        index.execute("CREATE TABLE cell (key, place, value, PRIMARY KEY (key, place, value)) WITHOUT ROWID")
+        index.executemany("INSERT OR IGNORE INTO cell VALUES (?, ?, ?)", entries)
+
+
+def _candidates(index: sqlite3.Connection, phrase: Sequence[str]) -> Iterator[tuple[int, str, float]]:
+    """Values that are the phrase or that it is the greater part of, each with the share that it covers."""
+    key = _key(phrase)
+    # A number or a date that starts like another is not that other.
+    can_go_on = len(phrase) > 1 and not "".join(phrase).isdigit()
+    # The space sorts just before "!", so the range holds the key and the longer ones that start with it.
+    query = "SELECT key, place, value FROM cell WHERE key >= ? AND key < ? LIMIT ?"
+    for found, place, value in index.execute(query, (key, key + "!", _COMPLETIONS)):
+        if found == key or (can_go_on and 2 * len(key) > len(found)):
+            yield place, value, len(key) / len(found)
+
+
+def _search(index: sqlite3.Connection, text: str) -> list[tuple[int, str]]:
+    """Columns and values: the longest mention first, and of equal ones that which is spelled as asked."""
+    words = _words(text)
+    ranks: dict[tuple[int, str], tuple[float, bool]] = {}
+    for start in range(len(words)):
+        for stop in range(start + 1, min(start + _LONGEST_PHRASE, len(words)) + 1):
+            phrase = words[start:stop]
+            letters = "".join(phrase)
+            if letters.isdigit() and len(letters) < 3:
+                continue
+            is_vague = _COMMON_WORDS.issuperset(phrase) or (len(letters) < 3 and letters.isascii())
+            for place, value, covered in _candidates(index, phrase):
+                is_verbatim = bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text))
+                if is_verbatim or not is_vague:
+                    rank = len(letters) * covered, is_verbatim
+                    ranks[place, value] = max(rank, ranks.get((place, value), rank))
+    return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
+def match_values(path: Path, tables: Sequence[Table], texts: Sequence[str], most: int) -> list[list[Match]]:
+    """For each text, at most `most` of the database's text values that it mentions."""
+    columns = [(table.name, column.name) for table in tables for column in table.columns]
+    bounds = [INDEXED_ROWS, VALUES_PER_COLUMN, VALUES_PER_DATABASE, LONGEST_VALUE]
+    key = [_CACHE_VERSION, cache.file_stamp(path), columns, bounds]
+    file = cache.cache_folder("bird/values") / cache.digest(key) / "index.sqlite"
+
+    def search() -> list[list[Match]]:
+        address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as index:
+            found = [_search(index, text)[:most] for text in texts]
+        return [[Match(*columns[place], value) for place, value in each] for each in found]
+
+    with contextlib.suppress(sqlite3.Error):  # The index is absent or damaged.
+        return search()
+    with storage.staged_folder(file.parent, replace=file.parent.exists()) as staging:
+        _build(staging / file.name, _entries(path, columns))
+    return search()

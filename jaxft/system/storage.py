@@ -1,0 +1,249 @@
+"""Files that appear whole or not at all, on a disk or in a bucket."""
+
+import contextlib
+import errno
+import glob
+import importlib.util
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxft.errors import UserError, disk_problem, first_line
+from jaxft.system.cache import cache_folder
+
+Place = Any
+"""A `Path`, or an `epath.Path` in a bucket: there a file appears whole, and nothing can be renamed."""
+
+COMMIT_MARKER = "commit_success.txt"
+"""Orbax writes it once a checkpoint is whole."""
+_LAST = ("config.json", "adapter_config.json", COMMIT_MARKER)
+# How a mounted bucket (gcsfuse) refuses to rename a folder, by its version and flags; then a mount point.
+_CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EBUSY)
+
+
+def locate(name: str) -> Place:
+    if "://" not in name:
+        return Path(name).expanduser()
+    if not name.startswith("gs://"):
+        raise UserError(f"{name} is no folder and no gs:// path. Mount other storage as a folder.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f"{name} needs jaxft's `gcs` extra: pip install '.[gcs]'.")
+    import fsspec.config
+    from etils import epath
+
+    # Other hosts write there too, so a remembered listing would be wrong.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return epath.Path(name)
+
+
+def is_bucket(place: Place) -> bool:
+    return not isinstance(place, Path)
+
+
+def absolute(place: Place) -> Place:
+    """Use this and never `resolve`, which takes gs://name for a folder called `gs:` in the working one."""
+    return place if is_bucket(place) else place.resolve()
+
+
+def is_within(place: Place, folder: Place) -> bool:
+    return f"{absolute(place)}/".startswith(f"{absolute(folder)}/")
+
+
+def children(folder: Place) -> list[Place]:
+    """Sorted, and none for an absent folder."""
+    listed = sorted(folder.iterdir()) if folder.is_dir() else []
+    # gcsfs lists the empty object that marks a folder as a child with the folder's own name.
+    return [child for child in listed if child.name != folder.name or child.exists()]
+
+
+def new_folder(path: Place) -> Place:
+    """Checks that writing a command's `--out` folder would replace nothing."""
+    path = absolute(path)
+    require_writable(path if is_bucket(path) else path.parent, str(path))
+    if path.exists() and (not path.is_dir() or any(each.suffix != ".partial" for each in children(path))):
+        raise UserError(f"{path} is not empty. Name a new folder.")
+    return path
+
+
+@contextlib.contextmanager
+def reaching(place: Place) -> Iterator[None]:
+    """Turns a bucket that is absent, forbidden or out of reach into a message."""
+    try:
+        yield
+    except Exception as error:  # The clients for HTTP, credentials and storage share no base class.
+        if isinstance(error, UserError) or not is_bucket(place):
+            raise
+        raise UserError(
+            f"Cannot use {place} ({type(error).__name__}: {first_line(error)}). Check the bucket's name and "
+            "your access to it: `gcloud auth application-default login` signs you in."
+        ) from error
+
+
+def require_writable(folder: Place, setting: str) -> None:
+    """So that a command fails before its work and not after. The folder need not exist yet."""
+    if is_bucket(folder):
+        with reaching(folder):
+            probe = _sibling(folder / "probe")
+            probe.write_bytes(b"")
+            probe.unlink(missing_ok=True)
+        return
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        raise UserError(f"{setting} cannot be written: {nearest} is a file. Name a folder.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(
+            f"{setting} cannot be written: {nearest} is read-only. Make it writable, or name another folder."
+        )
+
+
+@contextlib.contextmanager
+def writing(place: Place) -> Iterator[None]:
+    """Turns a full or read-only disk into a message that names `place`."""
+    try:
+        yield
+    except Exception as error:
+        files = [str(name) for key in ("filename", "filename2") if (name := getattr(error, key, None))]
+        elsewhere = files and not any(is_within(Path(name), place.parent) for name in files)
+        if isinstance(error, UserError) or elsewhere or not (problem := disk_problem(error)):
+            raise
+        raise UserError(
+            f"Cannot write {place}: {problem}. Then run the same command: what was saved before is whole."
+        ) from error
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_bytes(path: Place, data: bytes) -> None:
+    with writing(path):
+        if is_bucket(path):
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = _sibling(path)
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Place, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Place, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Place) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+
+
+def remove(place: Place) -> None:
+    if not place.is_dir() or (not is_bucket(place) and place.is_symlink()):
+        place.unlink(missing_ok=True)
+    elif is_bucket(place):
+        place.rmtree()
+    else:
+        shutil.rmtree(place)
+
+
+def copy(source: Place, target: Place) -> None:
+    """A file or a folder. What says that a folder is whole, its config or commit marker, goes last."""
+    if source.is_dir():
+        for child in sorted(children(source), key=lambda child: child.name in _LAST):
+            copy(child, target / child.name)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 2**24)
+
+
+def move_folder(source: Place, target: Place) -> None:
+    """Where folders cannot be renamed, it copies. One of the two is whole at every moment."""
+    try:
+        if not is_bucket(source):
+            source.rename(target)
+            return
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+    copy(source, target)
+    _empty(source)
+    remove(source)
+
+
+def _empty(folder: Place) -> None:
+    """What says that the folder is whole goes first."""
+    for child in sorted(children(folder), key=lambda child: child.name not in _LAST):
+        remove(child)
+
+
+@contextlib.contextmanager
+def local_folder(place: Place) -> Iterator[Path]:
+    """For code that writes ordinary files. What it wrote is added to `place`."""
+    if not is_bucket(place):
+        yield place
+        return
+    with tempfile.TemporaryDirectory(dir=cache_folder("uploads")) as folder:
+        yield Path(folder)
+        copy(Path(folder), place)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
+    """Yields a temporary folder that becomes `path` if the block succeeds.
+
+    With `replace=False` a folder that appeared meanwhile stays: another process filled the same cache entry.
+    """
+    if is_bucket(path):
+        with local_folder(path) as folder:
+            yield folder
+            _empty(path)
+        return
+    with writing(path):
+        for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")) if replace else ():
+            remove(abandoned)
+        staging = _sibling(path)
+        staging.mkdir(parents=True)
+        try:
+            yield staging
+            try:
+                _rename_over(staging, path, replace)
+            except OSError as error:
+                if error.errno not in _CANNOT_RENAME:
+                    raise
+                if not replace:  # A cache entry counts as whole once its folder exists.
+                    raise UserError(
+                        f"Folders cannot be renamed in {path.parent}. Set JAXFT_CACHE to an ordinary disk."
+                    ) from error
+                _empty(path)
+                copy(staging, path)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _rename_over(staging: Path, path: Path, replace: bool) -> None:
+    old = _sibling(path)
+    if replace and path.exists():
+        path.rename(old)
+    try:
+        staging.rename(path)
+    except OSError:
+        if old.exists():
+            old.rename(path)
+        if replace or not path.is_dir():
+            raise
+    shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,179 @@
+"""What the commands say on the terminal about the model, the data and the scores."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxft.config.keys import OptimizerConfig, TrainConfig
+from jaxft.data.corpus import Corpus, TokenSequence
+from jaxft.data.encode import Split
+from jaxft.data.pack import used_tokens
+from jaxft.data.rows import Row
+from jaxft.data.stream import Mixture, Stream, padded_rows
+from jaxft.devices import sharding
+from jaxft.devices.mesh import describe_mesh
+from jaxft.hf.base_model import BaseModel
+from jaxft.models.base import Model
+from jaxft.models.spec import Runtime
+from jaxft.runs.history import Scores
+from jaxft.system import terminal
+
+_ROWS_SAMPLED = 64
+_LARGE = 2**23
+_DROPOUT_KEYS = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "dropout_rate")
+
+
+def describe_runtime(name: str, runtime: Runtime) -> None:
+    processes = f", {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    terminal.say(f"{name} in {runtime.dtype.name} on {describe_mesh(runtime.mesh)}{processes}")
+
+
+def describe_parameters(model: Model) -> None:
+    sizes = {path: math.prod(parameter.shape) for path, parameter in model.parameters().items()}
+    trainable, total = sum(sizes[path] for path in model.abstract_trainable()), sum(sizes.values())
+    terminal.say(f"{trainable:,} trainable parameters of {total:,} ({trainable / total:.2%})")
+
+
+def describe_base(base: BaseModel) -> None:
+    rope, own, config = base.declared_spec.rope, base.stored_spec.rope, base.config
+    if base.rope_changed:
+        terminal.say(
+            f"RoPE: {rope.type}, factor {rope.factor:g}, base {rope.base:g}, for {base.reach:,} tokens"
+        )
+    if own.type not in ("default", rope.type):
+        terminal.warn(
+            f"model.rope.type={rope.type} replaces the {own.type} scaling that the model was trained with."
+        )
+    reach = base.reach if base.rope_changed else base.stored_reach
+    if config.max_length > reach:
+        terminal.warn(
+            f"model.max_length={config.max_length} goes past the {reach:,} tokens that the model's RoPE is "
+            "made for. Scale it, or expect nonsense there: set model.rope.type, for example to yarn."
+        )
+    if rates := [name for name in _DROPOUT_KEYS if base.settings.values.get(name)]:
+        terminal.warn(
+            f"config.json sets {', '.join(rates)}. jaxft exports that, but trains with LoRA's dropout only."
+        )
+    if base.new_tokens:
+        terminal.say(f"{len(base.new_tokens)} added token(s), from id {base.new_tokens.start}")
+
+
+def describe_placement(model: Model, train: TrainConfig | None = None) -> None:
+    """Warns of what the mesh wastes."""
+    mesh = model.runtime.mesh
+    for path, parameter in model.parameters().items():
+        size = math.prod(parameter.sharding.shard_shape(parameter.shape))
+        for axis, length in zip(parameter.axes, parameter.shape, strict=True):
+            if axis and size >= _LARGE and length % (count := sharding.shard_count(mesh, axis)):
+                keys = " x ".join(f"mesh.{name}" for name in sharding.MESH_AXES[axis])
+                terminal.warn(
+                    f"{path} is replicated over {keys}={count}, which does not divide its {length:,} "
+                    f"({axis}): {size:,} numbers stay on each device."
+                )
+    if train and (padded := padded_rows(train, sharding.shard_count(mesh, "row"))) != train.rows_per_step:
+        terminal.warn(
+            f"train.rows_per_step={train.rows_per_step} does not fill the devices and microbatches, "
+            f"so empty rows are computed. train.rows_per_step={padded} takes no longer."
+        )
+
+
+def describe_split(task: str, name: str, split: Split) -> None:
+    notes = "".join(f"; {count:,} {reason}" for reason, count in split.notes.items() if count)
+    count = len(split.corpus()) if name == "train" else len(split.conversations or split.corpus())
+    terminal.say(f"{task} {name}: {count:,} examples{notes}")
+
+
+def describe_mixture(names: Sequence[str], mixture: Mixture) -> None:
+    if len(names) > 1:
+        parts = (
+            f"{name} {count / sum(mixture.counts):.1%} (each example {count / size:.3g} times)"
+            for name, size, count in zip(names, mixture.sizes, mixture.counts, strict=True)
+        )
+        terminal.say(f"An epoch's examples: {', '.join(parts)}")
+
+
+def describe_stream(stream: Stream) -> None:
+    rows = stream.epochs[0][:_ROWS_SAMPLED]
+    (packed, unshared), room = _token_counts(stream, rows), len(rows) * stream.packing.row_length
+    terminal.say(
+        f"{stream.steps:,} steps of {stream.train.rows_per_step} x {stream.packing.row_length:,} tokens; "
+        f"rows are about {packed / room:.0%} full, and sharing saves {unshared / packed:.1f}x"
+    )
+
+
+def describe_warmup(optimizer: OptimizerConfig, steps: int) -> None:
+    if steps <= optimizer.warmup_steps:
+        terminal.warn(
+            f"The run's {steps:,} step(s) end within optimizer.warmup_steps={optimizer.warmup_steps}, so the "
+            f"learning rate reaches only {(steps - 1) / optimizer.warmup_steps:.0%} of its peak. "
+            "Shorten the warm-up, or train for longer."
+        )
+
+
+def headline(scores: Scores) -> str:
+    main = {name: value for name, value in scores.items() if name.count("/") == 1}
+    return "  ".join(
+        f"{name} {format_number(value)}" for name, value in main.items() if not name.endswith("/examples")
+    )
+
+
+def show_scores(columns: Mapping[str, Scores]) -> None:
+    names = list(dict.fromkeys(name for scores in columns.values() for name in scores))
+    names.sort(key=lambda name: name.endswith("/examples"))
+    if names:
+        rows = [[name, *(format_number(scores.get(name)) for scores in columns.values())] for name in names]
+        terminal.table(["", *columns], rows)
+
+
+def format_number(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "-"
+    if isinstance(value, int) or not math.isfinite(value):
+        return f"{value:,}"
+    return f"{value:.3g}" if abs(value) >= 1e9 else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"
+
+
+_OPEN, _CLOSE = "[[", "]]"
+_LONGEST_RUN = 2000
+
+
+def show_split(task: str, corpus: Corpus, tokenizer: Any) -> None:
+    terminal.say(f"\nThe first example of {task}. Trained tokens are between {_OPEN} and {_CLOSE}.\n")
+    terminal.say(marked(corpus[0], tokenizer))
+    counts = np.array([(len(ids), trained.sum()) for ids, trained in corpus])
+    rows = [
+        [name, *(f"{round(value):,}" for value in (*np.percentile(column, (0, 50, 95, 100)), column.sum()))]
+        for name, column in zip(("tokens", "trained tokens"), counts.T, strict=True)
+    ]
+    terminal.table([task, "least", "median", "95%", "most", "all"], rows)
+
+
+def marked(sequence: TokenSequence, tokenizer: Any) -> str:
+    text = ""
+    for is_trained, run in itertools.groupby(zip(*sequence, strict=True), lambda pair: pair[1]):
+        part = tokenizer.decode([int(token) for token, _ in run], clean_up_tokenization_spaces=False)
+        if (extra := len(part) - _LONGEST_RUN) > 0:
+            half = _LONGEST_RUN // 2
+            part = f"{part[:half]}\n... {extra:,} characters not shown ...\n{part[-half:]}"
+        text += f"{_OPEN}{part}{_CLOSE}" if is_trained else part
+    return text
+
+
+def _token_counts(stream: Stream, rows: Sequence[Row]) -> tuple[int, int]:
+    """With prefixes shared, and without."""
+    unshared = sum(len(stream.sequences[index].ids) for row in rows for tree in row for index in tree)
+    return sum(used_tokens(stream.sequences, row) for row in rows), unshared
+
+
+def show_epoch(stream: Stream) -> None:
+    rows = stream.epochs[0]
+    packed, unshared = _token_counts(stream, rows)
+    terminal.say(
+        f"An epoch is {unshared:,} tokens, and {packed:,} with prefixes shared "
+        f"({unshared / packed:.1f}x fewer), in {len(rows):,} rows. "
+        f"The run takes {stream.steps:,} steps over {len(stream.epochs):,} epoch(s)."
+    )

@@ -1,0 +1,128 @@
+"""Choosing a backend. The accelerators are descriptions; their kernels run on the CPU."""
+
+import dataclasses
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxft.attention import backends, check
+from jaxft.attention.backends import choose_kernel, load_kernel
+from jaxft.attention.check import Heads
+from jaxft.attention.pallas_gpu import GpuKernel
+from jaxft.attention.pallas_tpu import TpuKernel
+from jaxft.attention.xla import XlaKernel
+from jaxft.errors import UserError
+
+HEADS = Heads(2, 16, jnp.dtype("bfloat16"))
+TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
+
+
+def gpu(kind, capability):
+    return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+
+
+H100 = gpu("NVIDIA H100", "9.0")
+
+
+@pytest.fixture
+def checked_on_the_cpu(monkeypatch):
+    cpu = jax.devices()[0]
+    monkeypatch.setattr(backends, "find_fault", lambda kernel, _, heads: check.find_fault(kernel, cpu, heads))
+    return cpu
+
+
+@pytest.mark.parametrize(("device", "expected"), [(H100, GpuKernel), (TPU, TpuKernel)])
+def test_auto_takes_the_devices_kernel_once_it_has_passed(
+    checked_on_the_cpu, monkeypatch, capsys, device, expected
+):
+    monkeypatch.setattr(
+        backends, "load_kernel", lambda name, _, heads: load_kernel(name, checked_on_the_cpu, heads)
+    )
+    assert isinstance(choose_kernel("auto", device, HEADS), expected)
+    line = f"Attention: pallas_{device.platform}, checked against xla on {device.device_kind}.\n"
+    assert capsys.readouterr().out == line
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "reason"),
+    [
+        (gpu("Tesla T4", "7.5"), {}, "from Ampere on, and the device is Tesla T4"),
+        (gpu("AMD Instinct MI300X", "gfx942"), {}, "needs an NVIDIA GPU"),
+        (H100, {"size": 512}, "head sizes up to 256, and the model's is 512"),
+        (TPU, {"dtype": jnp.dtype("float16")}, "model.dtype is float16"),
+    ],
+)
+def test_where_a_kernel_cannot_apply_auto_says_why_and_a_name_raises(capsys, device, changes, reason):
+    heads = dataclasses.replace(HEADS, **changes)
+    assert isinstance(choose_kernel("auto", device, heads), XlaKernel)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("Attention: xla") and reason in line
+    with pytest.raises(UserError, match=reason):
+        choose_kernel(f"pallas_{device.platform}", device, heads)
+
+
+def test_a_kernel_named_on_the_other_accelerator_raises():
+    with pytest.raises(UserError, match="needs a TPU, and the device is NVIDIA H100"):
+        choose_kernel("pallas_tpu", H100, HEADS)
+
+
+def test_on_a_cpu_auto_is_xla_and_a_named_kernel_is_interpreted_with_a_warning(capsys):
+    cpu = jax.devices()[0]
+    assert isinstance(choose_kernel("auto", cpu, HEADS), XlaKernel)
+    assert capsys.readouterr().out == "Attention: xla, since the device is a CPU.\n"
+    for name in ("pallas_gpu", "pallas_tpu"):
+        assert choose_kernel(name, cpu, HEADS).interpret
+        assert f"warning: model.attention={name} is interpreted" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", [H100, TPU])
+def test_a_backend_that_cannot_be_imported_gives_way_to_xla_with_a_warning(monkeypatch, capsys, device):
+    backend = f"pallas_{device.platform}"
+    monkeypatch.setitem(sys.modules, f"jaxft.attention.{backend}", None)
+    for choose in (choose_kernel, backends.planned_kernel):
+        assert isinstance(choose("auto", device, HEADS), XlaKernel)
+        assert capsys.readouterr().out.startswith(
+            f"warning: Attention: {backend} cannot be imported with jax"
+        )
+        with pytest.raises(UserError, match="cannot be imported"):
+            choose(backend, device, HEADS)
+
+
+def assert_refused(capsys, heads, reason):
+    assert isinstance(choose_kernel("auto", H100, heads), XlaKernel)
+    printed = capsys.readouterr().out
+    assert printed.startswith("warning: Attention: pallas_gpu FAILED") and reason in printed
+    with pytest.raises(UserError, match=reason):
+        choose_kernel("pallas_gpu", H100, heads)
+
+
+def test_a_kernel_that_does_not_compile_is_refused(checked_on_the_cpu, capsys):
+    # The GPU's kernel, not interpreted, cannot compile for a CPU.
+    assert_refused(capsys, HEADS, "failed to compile or run")
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulty(XlaKernel):
+    fault: str
+
+    def forward(self, query, key, value, mask):
+        changes = {"window": {"window": None}, "offset": {"query_offset": 0}}.get(self.fault, {})
+        return super().forward(query, key, value, dataclasses.replace(mask, **changes))
+
+    def backward(self, *arguments):
+        d_query, d_key, d_value = super().backward(*arguments)
+        if self.fault == "nan":
+            return d_query.at[1, -1].set(jnp.nan), d_key, d_value
+        return d_query, d_key.at[0, 512:576].multiply(0.8), d_value
+
+
+@pytest.mark.parametrize(
+    ("fault", "result"),
+    [("window", "output"), ("offset", "output"), ("nan", "query gradient"), ("one block", "key gradient")],
+)
+def test_a_kernel_that_is_wrong_is_refused(checked_on_the_cpu, monkeypatch, capsys, fault, result):
+    monkeypatch.setattr(backends, "load_kernel", lambda *_: Faulty(128, fault))
+    assert_refused(capsys, dataclasses.replace(HEADS, window=4096), f"its {result} differs")

@@ -1,0 +1,28 @@
+import runs
+
+COMPILE = """
+import pathlib, sys, jax
+from jaxft.devices import startup
+if sys.argv[1] == "on a full disk":
+    write = pathlib.Path.write_bytes
+    def write_half(path, data):
+        write(path, data[: len(data) // 2])
+        raise OSError(28, "No space left on device")
+    pathlib.Path.write_bytes = write_half
+startup.start_jax(deterministic=False)
+print(jax.jit(lambda x: x * 3)(2))
+"""
+
+
+def test_an_entry_is_whole_or_absent_and_a_damaged_one_is_replaced(tmp_path):
+    def warnings(how=""):
+        ended = runs.python(COMPILE, how, JAX_COMPILATION_CACHE_DIR=str(tmp_path))
+        assert ended.stdout == "6\n", ended.stderr
+        return ended.stderr
+
+    assert "No space left" in warnings("on a full disk") and not runs.contents(tmp_path)
+    assert not warnings()
+    (entry,) = tmp_path.glob("*-cache")
+    entry.write_bytes(entry.read_bytes()[:50])
+    assert "Error reading persistent compilation cache entry" in warnings()
+    assert not warnings()

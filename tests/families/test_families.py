@@ -1,0 +1,202 @@
+import functools
+import json
+import re
+
+import jax
+import numpy as np
+import peft
+import pytest
+import runs
+import tiny
+import torch
+from sequences import random_ids, sequence
+
+from jaxft.adapters.lora import peft_names
+from jaxft.data.pack import pack
+from jaxft.data.rows import Packing
+from jaxft.decoding.generator import Generator
+from jaxft.errors import UserError
+from jaxft.exports.merged import export_merged
+from jaxft.exports.peft import export_adapter
+from jaxft.families import FAMILIES
+from jaxft.models.base import is_stacked
+from jaxft.training.objective import mean_loss_and_gradients
+
+MODELS = {
+    "llama": ("llama", {"pad_token_id": 9}),
+    "mistral": ("mistral", {"sliding_window": 11, "head_dim": 16}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "gpt_neox": ("gpt_neox", {}),
+    "phi": ("phi", {}),
+    "phi3": ("phi3", {"sliding_window": 17, "partial_rotary_factor": 0.75}),
+}
+VARIANTS = {
+    "windowed qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
+    "biased qwen3": ("qwen3", {"attention_bias": True}),
+    "serial gpt_neox": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0},
+    ),
+    "phi with head norms": ("phi", {"qk_layernorm": True}),
+}
+PREFIX = [9, *random_ids(20)]
+SEQUENCES = [sequence(PREFIX + random_ids(count, count), 15) for count in (3, 25, 14)]
+IDS = SEQUENCES[1].ids.tolist()
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    @functools.cache
+    def folder(name, dtype=torch.float32):
+        model_type, options = (MODELS | VARIANTS)[name]
+        return tiny.save_model(tmp_path_factory.mktemp("model"), model_type, dtype=dtype, **options)
+
+    return folder
+
+
+def loss_and_gradients(job, trainable, frozen):
+    batch = tiny.microbatches(pack(SEQUENCES, [[[0, 1], [2]]], 96, 1)[0])
+    return jax.jit(functools.partial(mean_loss_and_gradients, job.model))(
+        trainable, frozen, batch, jax.random.key(0)
+    )
+
+
+def assert_gradients_match(gradients, names, model):
+    """Every trainable tensor of the PyTorch model must have its twin."""
+    expected = {
+        name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad
+    }
+    for path, gradient in gradients.items():
+        for name, layer in zip(names(path), gradient if is_stacked(path) else [gradient], strict=True):
+            np.testing.assert_allclose(
+                layer, expected.pop(name.replace("embed_out", "lm_head")), atol=1e-4, rtol=0, err_msg=name
+            )
+    assert not expected
+
+
+def test_every_family_is_tested():
+    assert {*MODELS, "t5"} == FAMILIES.keys()  # test_t5.py has that one.
+
+
+@pytest.mark.parametrize("name", MODELS | VARIANTS)
+def test_logits_gradients_and_cached_decoding_match_transformers(folders, name):
+    job, reference = tiny.make_job(folders(name), adapter__kind="none"), tiny.load_torch(folders(name))
+    weights, _ = tiny.load_weights(job)
+    np.testing.assert_allclose(
+        tiny.jax_logits(job, weights, IDS), tiny.torch_logits(reference, IDS), atol=1e-4, rtol=0
+    )
+    loss, gradients = loss_and_gradients(job, weights, {})
+    expected = tiny.torch_loss(reference, SEQUENCES)
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+    assert_gradients_match(gradients, job.base.names, reference)
+    prompts = [sequence.ids.tolist() for sequence in SEQUENCES] + [[7]]
+    answers = Generator(job.model, Packing(128, 8), 24, ())(weights, prompts)
+    assert answers == [tiny.torch_greedy(reference, prompt, 24) for prompt in prompts]
+
+
+@pytest.mark.parametrize("kind", ["lora", "none"])
+@pytest.mark.parametrize("name", MODELS)
+def test_load_then_export_is_bit_identical(folders, tmp_path, name, kind):
+    base = folders(name, torch.float16 if name in ("gpt_neox", "phi") else torch.bfloat16)
+    job = tiny.make_job(base, adapter__kind=kind)
+    export_merged(job.tuned(job.initial_trainable()), tmp_path / "out")
+    tiny.assert_identical(tiny.stored(tmp_path / "out"), tiny.stored(base))
+
+
+def peft_adapter(base, folder, **options):
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"} | options)
+    model = tiny.randomise(peft.get_peft_model(tiny.load_torch(base), config), seed=1).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_adapters_interchange_with_peft_both_ways(folders, tmp_path, name):
+    theirs = peft_adapter(folders(name), tmp_path / "theirs", target_modules="all-linear")
+    job = tiny.make_job(folders(name), adapter__load_from=tmp_path / "theirs")
+    trainable, frozen = tiny.load_weights(job, random_adapter=False)
+    loss, gradients = loss_and_gradients(job, trainable, frozen)
+    expected = tiny.torch_loss(theirs, SEQUENCES)
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+    assert_gradients_match(gradients, functools.partial(peft_names, job.base), theirs)
+
+    job = tiny.make_job(folders(name), adapter__targets="all-linear,lm_head")
+    trainable, frozen = tiny.load_weights(job)
+    export_adapter(job.tuned(trainable), tmp_path / "ours")
+    export_merged(job.tuned(trainable), tmp_path / "merged")
+    logits = tiny.jax_logits(job, trainable | frozen, IDS)
+    adapted = peft.PeftModel.from_pretrained(tiny.load_torch(folders(name)), tmp_path / "ours")
+    for model in (adapted, tiny.load_torch(tmp_path / "merged")):
+        np.testing.assert_allclose(tiny.torch_logits(model, IDS), logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "phi3"])
+def test_default_targets_are_pefts(name):
+    defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    assert list(FAMILIES[name].lora_targets) == defaults[name]
+
+
+@pytest.mark.parametrize("options", [{"use_rslora": True}, {"target_modules": ["embed_tokens", "lm_head"]}])
+def test_other_adapters_of_pefts_load(folders, tmp_path, options):
+    theirs = peft_adapter(folders("llama"), tmp_path, **options)
+    logits = tiny.base_logits(folders("llama"), IDS, adapter__load_from=tmp_path)
+    np.testing.assert_allclose(logits, tiny.torch_logits(theirs, IDS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
+        ({"layers_to_transform": [0]}, "only some layers"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head.weight, which plain LoRA has no place for"),
+    ],
+)
+def test_an_adapter_that_cannot_be_honoured_is_refused(folders, tmp_path, options, message):
+    peft_adapter(folders("llama"), tmp_path, **options)
+    with pytest.raises(UserError, match=message):
+        tiny.make_job(folders("llama"), adapter__load_from=tmp_path).initial_trainable()
+
+
+def test_the_family_comes_from_model_type_and_never_from_the_path(tmp_path):
+    folder = tiny.save_model(tmp_path / "Llama-2-7b", "gpt_neox")
+    assert tiny.make_job(folder).base.family is FAMILIES["gpt_neox"]
+    runs.edit_json(folder / "config.json", model_type="gemma")
+    with pytest.raises(UserError, match=re.escape(", ".join(FAMILIES))):
+        tiny.make_job(folder)
+
+
+def test_windows_in_only_some_layers_are_refused(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen2", use_sliding_window=True, max_window_layers=1)
+    with pytest.raises(UserError, match="use_sliding_window"):
+        tiny.make_job(folder)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, name):
+    sizes = tiny.SHAPE | {"model_type": name, "hidden_size": 256, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    sparse = tiny.make_job(tmp_path).base.declared_spec
+    tiny.transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert len(json.loads((tmp_path / "config.json").read_text())) > len(sizes) + 3
+    assert tiny.make_job(tmp_path).base.declared_spec == sparse
+
+
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_on_real_weights_the_error_is_within_three_times_that_of_torch(name):
+    job = tiny.make_job(name, adapter__kind="none")
+    text = "The ferry left at dawn with 41 passengers, two goats and a piano. By noon the wind had turned. "
+    ids = job.base.tokenizer.encode(text * 3 + "def area(radius):\n    return 3.14159 * radius ** 2\n" * 4)
+    exact, theirs = (
+        tiny.torch_logits(tiny.load_torch(name, dtype), ids) for dtype in (torch.float64, torch.float32)
+    )
+    errors = [
+        np.abs(logits - exact).max()
+        for logits in (tiny.jax_logits(job, job.initial_trainable(), ids), theirs)
+    ]
+    print(f"logits up to {np.abs(exact).max():.0f}; errors: jaxft {errors[0]:.2g}, torch {errors[1]:.2g}")
+    assert errors[0] <= 3 * errors[1]

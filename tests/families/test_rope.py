@@ -1,0 +1,195 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import runs
+import tiny
+from sequences import random_ids, sequence
+
+from jaxft.data.pack import pack
+from jaxft.data.rows import Packing, Planner
+from jaxft.decoding.generator import Generator
+from jaxft.errors import UserError
+from jaxft.exports.merged import export_merged
+from jaxft.exports.peft import export_adapter
+from jaxft.families import FAMILIES
+
+ORIGINAL, IDS = 32, random_ids(120)
+SHORT = {"max_position_embeddings": ORIGINAL, "hidden_size": 64}
+FACTORS = {"short_factor": [1 + i / 10 for i in range(8)], "long_factor": [1.0 + i for i in range(8)]}
+EXTENDED = {"max_position_embeddings": 128, "original_max_position_embeddings": ORIGINAL}
+# By name: the top-level keys and the scaling of a config.json, in the old spelling.
+STORED = {
+    "linear": ({}, {"type": "linear", "factor": 4.0}),
+    "dynamic": ({}, {"rope_type": "dynamic", "factor": 2.0}),
+    "yarn": ({}, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL}),
+    "tuned yarn": (
+        {},
+        {"type": "yarn", "factor": 4, "beta_fast": 4, "truncate": False, "mscale": 2, "mscale_all_dim": 1},
+    ),
+    "llama3": (
+        {"max_position_embeddings": 128},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+        | {"original_max_position_embeddings": ORIGINAL},
+    ),
+    "longrope": (EXTENDED, {"type": "longrope", **FACTORS}),
+    "base": ({"rope_theta": 500.0}, None),
+}
+TYPES = ["linear", "dynamic", "yarn", "llama3", "longrope"]
+
+
+def close(first, second):
+    np.testing.assert_allclose(first, second, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("short"), **SHORT)
+
+
+def with_settings(source, folder, name):
+    keys, scaling = STORED[name]
+    shutil.copytree(source, folder)
+    runs.edit_json(folder / "config.json", rope_parameters=..., rope_scaling=scaling, **keys)
+    return folder
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_each_stored_type_changes_the_result_and_matches_transformers_past_the_original_length(
+    short, tmp_path, name
+):
+    old = with_settings(short, tmp_path / "old", name)
+    reference = tiny.load_torch(old)
+    expected = tiny.torch_logits(reference, IDS)
+    assert np.abs(expected - tiny.torch_logits(tiny.load_torch(short), IDS)).max() > 0.1
+    close(tiny.base_logits(old, IDS), expected)
+    reference.config.save_pretrained(tmp_path / "new")
+    assert "rope_scaling" not in json.loads((tmp_path / "new/config.json").read_text())
+    assert tiny.make_job(tmp_path / "new").base.declared_spec == tiny.make_job(old).base.declared_spec
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_the_factor_defaults_to_the_new_length_over_the_original(short, kind):
+    rope = tiny.make_job(short, model__rope__type=kind).base.declared_spec.rope
+    assert (rope.type, rope.factor) == (kind, 4)
+    assert (
+        tiny.make_job(short, model__rope__type=kind, model__rope__factor=6).base.declared_spec.rope.factor
+        == 6
+    )
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """For each family and setting: an export's folder, and jaxft's logits."""
+    root, found = tmp_path_factory.mktemp("exports"), {}
+    keys = {kind: {"model__rope__type": kind} for kind in ["none", *TYPES]} | {
+        "base": {"model__rope__base": 300.0}
+    }
+    cases = {"llama": keys, "gpt_neox": keys, "phi3": ["longrope", "base"]}
+    for family in sorted(FAMILIES.keys() - {"t5"}):
+        options = {"original_max_position_embeddings": ORIGINAL} if family == "phi3" else {}
+        base = tiny.save_model(root / family, family, **SHORT, **options)
+        for name in cases.get(family, ["yarn"]):
+            job, out = tiny.make_job(base, adapter__kind="none", **keys[name]), root / f"{family}-{name}"
+            weights = job.initial_trainable()
+            export_merged(job.tuned(weights), out)
+            found[out] = tiny.jax_logits(job, weights, IDS)
+    return found
+
+
+def test_an_export_gives_jaxfts_logits_in_transformers_5(exports):
+    for folder, logits in exports.items():
+        model = tiny.load_torch(folder)
+        close(tiny.torch_logits(model, IDS), logits)
+        assert model.config.max_position_embeddings == (ORIGINAL if folder.name.endswith("dynamic") else 128)
+        if not folder.name.endswith("none"):
+            unscaled = tiny.load_torch(folder.with_name(folder.name.partition("-")[0]))
+            assert np.abs(tiny.torch_logits(unscaled, IDS) - logits).max() > 0.01, folder.name
+
+
+IN_TRANSFORMERS_4 = """
+import json, sys, numpy, torch, transformers
+assert transformers.__version__.startswith("4."), transformers.__version__
+for folder in sys.argv[2:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    numpy.save(folder + ".npy", model(torch.tensor([json.loads(sys.argv[1])])).logits[0].detach().numpy())
+"""
+
+
+def test_an_export_gives_the_same_logits_in_transformers_4(exports):
+    packages = os.environ.get("JAXFT_TEST_TRANSFORMERS4")
+    if not packages:
+        pytest.skip("set JAXFT_TEST_TRANSFORMERS4 to a folder with transformers 4, as `make test` does")
+    command = [sys.executable, "-c", IN_TRANSFORMERS_4, json.dumps(IDS), *exports]
+    finished = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": packages}, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
+    for folder, logits in exports.items():
+        np.testing.assert_allclose(np.load(f"{folder}.npy"), logits, atol=1e-4, rtol=0, err_msg=folder.name)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "dynamic"), ("llama", "longrope"), ("phi3", "longrope")]
+)
+def test_types_that_depend_on_length_match_for_each_example_packed_and_decoded(tmp_path, family, name):
+    folder = with_settings(tiny.save_model(tmp_path / "plain", family, **SHORT), tmp_path / "scaled", name)
+    job = tiny.make_job(folder, adapter__kind="none", data__row_length=256)
+    weights, prompts = job.initial_trainable(), [IDS[:length] for length in (10, 27, 32, 33, 60)]
+    sequences = [sequence(ids) for ids in prompts]
+    batch, (ends,) = pack(sequences, Planner(sequences, job.packing).in_order(), 256, 1)
+    logits = tiny.batch_logits(job.model, weights, batch)[0]
+    answers = Generator(job.model, Packing(256, 8), 12, ())(weights, prompts)
+    for index, ids in enumerate(
+        prompts
+    ):  # transformers remembers the longest input, so each gets a new model.
+        close(
+            logits[ends[index] + 1 - len(ids) : ends[index] + 1],
+            tiny.torch_logits(tiny.load_torch(folder), ids),
+        )
+        assert answers[index] == tiny.torch_greedy(tiny.load_torch(folder), ids, 12), len(ids)
+
+
+def test_an_adapter_trained_with_changed_rope_says_so_and_how_to_load_it(short, tmp_path, capsys):
+    job = tiny.make_job(
+        short, model__rope__type="yarn", model__special_tokens="<a>" + "".join(f",<{i}>" for i in range(9))
+    )
+    trainable, frozen = tiny.load_weights(job)
+    export_adapter(job.tuned(trainable), tmp_path / "adapter")
+    card = (tmp_path / "adapter/README.md").read_text()
+    assert "changed RoPE" in card and "changed RoPE" in capsys.readouterr().out
+    names = {"adapter": str(tmp_path / "adapter")}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    close(tiny.torch_logits(names["model"], IDS), tiny.jax_logits(job, trainable | frozen, IDS))
+    with pytest.raises(UserError, match=r"model\.rope\.type=yarn"):
+        tiny.make_job(short, adapter__load_from=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("", True), ("none", True), ("yarn", False), ("dynamic", False)])
+def test_going_past_the_trained_length_without_scaling_warns(short, capsys, kind, warns):
+    tiny.make_job(short, model__rope__type=kind).describe()
+    assert ("goes past the 32 tokens" in capsys.readouterr().out) is warns
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model__rope__factor": 2}, "need a model.rope.type"),
+        ({"model__rope__type": "yarn", "model__max_length": 32}, "nothing to extend"),
+        ({"model__rope__type": "longrope", "model__rope__long_factor": "1,2"}, "8 numbers"),
+        ({"model__rope__type": "longrope", "model__rope__factor": 2}, "not 128"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(short, keys, message):
+    with pytest.raises(UserError, match=message):
+        tiny.make_job(short, **keys)
+
+
+def test_phi3_takes_only_the_types_that_transformers_runs(tmp_path):
+    with pytest.raises(UserError, match="Use: none, longrope"):
+        tiny.make_job(tiny.save_model(tmp_path, "phi3", **SHORT), model__rope__type="yarn")

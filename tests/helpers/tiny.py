@@ -1,0 +1,191 @@
+"""Tiny transformers models with every tensor randomised, and jaxft's view of them."""
+
+import string
+
+import jax
+import numpy as np
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from sequences import VOCABULARY, sequence
+
+from jaxft.commands import data_setup, model_setup
+from jaxft.config import loading
+from jaxft.data.pack import pack
+from jaxft.exports.tuned import Tuned
+
+torch.set_num_threads(1)  # Threads only slow a tiny model down.
+
+CHATML = (
+    "{% for m in messages %}{{ '<s>' + m.role + '\n' + m.content + '<end>' + '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<s>assistant\n' }}{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+
+
+def make_tokenizer(template=CHATML):
+    """One token a character. It adds BOS by itself, and pads with EOS."""
+    names = ["<s>", "</s>", "<end>", "<unk>", *string.printable]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: i for i, name in enumerate(names)}, [], unk_token="<unk>")
+    )
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens(names[:4])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def randomise(model, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                is_scale = "norm" in name and name.endswith("weight")
+                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale)
+    return model
+
+
+def save_model(folder, model_type="llama", *, dtype=torch.float32, shard="1GB", template=CHATML, **options):
+    grouped = {} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | grouped | options)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    make_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def load_torch(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="sdpa", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def stored(folder):
+    return {
+        k: v
+        for file in folder.glob("model*.safetensors")
+        for k, v in safetensors.torch.load_file(file).items()
+    }
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert tensor.dtype == second[name].dtype
+        assert torch.equal(tensor.view(torch.uint8), second[name].view(torch.uint8)), name
+
+
+class Job:
+    """The parts that the commands build from one config, held together for a test."""
+
+    def __init__(self, config):
+        self.config, self.adapted = model_setup.open_model(config)
+        self.base, self.lora = self.adapted.base, self.config.adapter.kind == "lora"
+
+    model = property(lambda self: self.adapted.model)
+    encoder = property(lambda self: self.base.example_encoder)
+    packing = property(lambda self: data_setup.training_packing(self.config, self.adapted))
+
+    def initial_trainable(self):
+        return self.adapted.initial_trainable(self.config.seed)
+
+    def generator(self, limit):
+        return data_setup.make_generator(self.config, self.adapted, limit)
+
+    def tuned(self, trainable):
+        return Tuned(self.base, self.model, self.adapted.adapter, trainable)
+
+
+def make_job(folder, **keys):
+    """Keys are written with two underscores for the dot."""
+    values = {"model.name": str(folder), "model.max_length": 128, "adapter.dropout": 0.0, "adapter.rank": 4}
+    return Job(loading.resolve(values | {name.replace("__", "."): value for name, value in keys.items()}))
+
+
+def load_weights(job, *, random_adapter=True):
+    """Returns the trainable and the frozen weights."""
+    trainable = job.initial_trainable()
+    if job.config.adapter.kind != "none" and random_adapter:
+        generator = np.random.default_rng(1)
+        trainable = {
+            path: jax.device_put(generator.normal(0, 0.1, value.shape).astype(np.float32), value.sharding)
+            for path, value in trainable.items()
+        }
+    return trainable, job.adapted.load_frozen()
+
+
+def batch_logits(model, weights, batch):
+    @jax.jit
+    def forward(weights, batch):
+        bound = model.bind(weights)
+        return bound.logits(bound(batch.tokens, batch.positions, batch.visible_until)[0])
+
+    return np.asarray(forward(weights, batch))
+
+
+def target_logits(model, weights, batch):
+    @jax.jit
+    def forward(weights, batch):
+        bound = model.bind(weights)
+        return bound.logits(bound.target_states(batch, None))
+
+    return np.asarray(forward(weights, batch))[batch.target_weight > 0]
+
+
+def jax_logits(job, weights, ids):
+    return batch_logits(job.model, weights, pack([sequence(ids)], [[[0]]], len(ids), 1)[0])[0]
+
+
+def torch_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def torch_loss(model, sequences):
+    """The mean over all target tokens, with each sequence run by itself."""
+    total = 0
+    for ids, trained in sequences:
+        ids = torch.tensor(ids, dtype=torch.long)
+        losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        total = total + losses[torch.tensor(trained[1:])].sum()
+    return total / sum(int(trained[1:].sum()) for _, trained in sequences)
+
+
+def torch_greedy(model, prompt, count, stop=()):
+    ids = torch.tensor([prompt])
+    config = transformers.GenerationConfig(
+        max_new_tokens=count, do_sample=False, eos_token_id=list(stop) or VOCABULARY + 99, pad_token_id=0
+    )
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config)
+    return [token for token in output[0, len(prompt) :].tolist() if token not in stop]
+
+
+def base_logits(folder, ids, **keys):
+    job = make_job(folder, **keys)
+    trainable, frozen = load_weights(job, random_adapter=False)
+    return jax_logits(job, trainable | frozen, ids)
+
+
+def microbatches(batch, count=1):
+    return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), batch)

@@ -1,0 +1,135 @@
+import select
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from bird_folders import SHOP, make_database
+
+from jaxft.errors import UserError
+from jaxft.sql.execution import judge
+from jaxft.sql.worker import MEBIBYTE, Limits
+
+CITIES = "SELECT city FROM customer"
+COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
+ENDLESS = COUNTING + "SELECT MAX(i) FROM n"
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return make_database(tmp_path / "odd ?#% name" / "shop.sqlite", "PRAGMA journal_mode = WAL;" + SHOP)
+
+
+@pytest.mark.parametrize(
+    ("gold", "sql", "kind", "soft_f1"),
+    [
+        (CITIES, "SELECT DISTINCT city FROM customer;", "correct", 1),
+        (CITIES, CITIES + " ORDER BY city", "correct", 0),
+        ("SELECT 1", "SELECT 1.0", "correct", 1),
+        ("SELECT 1", "SELECT '1'", "wrong_rows", 0),
+        ("SELECT 0.3", "SELECT 0.1 + 0.2", "wrong_rows", 0),
+        ("SELECT 1, 2", "SELECT 2, 1", "wrong_rows", 1),
+        ("VALUES (1, 2), (3, 4)", "SELECT 1, 8, 9", "wrong_rows", 2 / 7),
+        ("SELECT 1 WHERE 0", "", "correct", 1),
+        ("SELECT 1", "", "wrong_rows", 0),
+        ("SELECT 1", "SELECT value FROM json_each('[1]')", "correct", 1),
+        ("SELECT CAST(x'e9' AS TEXT)", "SELECT CAST(x'e9' AS TEXT) AS same", "correct", 1),
+        ("SELECT CAST(x'e9' AS TEXT)", "SELECT CAST(x'e8' AS TEXT)", "wrong_rows", 0),
+        (CITIES, "The cities are", "syntax", 0),
+        (CITIES, CITIES + "; DROP TABLE customer", "syntax", 0),
+        (CITIES, "SELECT town FROM customer", "unknown_column", 0),
+        (CITIES, "SELECT city FROM towns", "unknown_table", 0),
+        (CITIES, "SELECT '\0'", "other", 0),
+        (CITIES, "SELECT '\ud800'", "other", 0),
+        ("SELECT town FROM customer", "SELECT town FROM customer", "gold_failed", 0),
+    ],
+)
+def test_outcomes_follow_the_official_metrics(shop, gold, sql, kind, soft_f1):
+    outcome = judge(shop, gold, sql, Limits())
+    assert (outcome.kind, outcome.soft_f1) == (kind, pytest.approx(soft_f1))
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM customer",
+        "WITH x AS (SELECT 1) UPDATE customer SET city = '' RETURNING city",
+        "DROP TABLE customer",
+        "UPDATE sqlite_master SET sql = ''",
+        "CREATE TEMP TABLE t (x)",
+        "ATTACH '{folder}/new.sqlite' AS new",
+        "VACUUM INTO '{folder}/copy.sqlite'",
+        "PRAGMA query_only = OFF",
+        "SELECT * FROM pragma_table_info('customer')",
+        "SELECT COUNT(*) FROM pragma_database_list",
+        "SELECT load_extension('{folder}/absent')",
+        "BEGIN EXCLUSIVE",
+    ],
+)
+def test_anything_but_a_query_is_refused_and_leaves_no_trace(shop, sql):
+    before = shop.read_bytes()
+    assert judge(shop, CITIES + " WHERE 0", sql.format(folder=shop.parent), Limits()).kind == "refused"
+    assert {path: path.read_bytes() for path in shop.parent.iterdir()} == {shop: before}
+
+
+def test_slow_queries_are_stopped_while_others_go_on(shop):
+    one_slow_call = "SELECT instr(printf('%.9000000c', 'a'), printf('%.4000000c', 'a') || 'b')"
+    pairs = [(CITIES, ENDLESS), (CITIES, one_slow_call), (ENDLESS, CITIES), *[(CITIES, CITIES + ";")] * 3]
+    start = time.monotonic()
+    with ThreadPoolExecutor(3) as pool:
+        kinds = list(pool.map(lambda pair: judge(shop, *pair, Limits(seconds=1)).kind, pairs))
+    assert kinds == ["timeout", "timeout", "gold_failed", "correct", "correct", "correct"]
+    assert time.monotonic() - start < 15
+
+
+@pytest.mark.parametrize(
+    ("sql", "limits"),
+    [
+        ("SELECT zeroblob(900000000)", Limits()),
+        (COUNTING + "SELECT i FROM n", Limits()),
+        (COUNTING + "SELECT i, zeroblob(1000000) FROM n LIMIT 64", Limits(result_bytes=32 * MEBIBYTE)),
+        (
+            COUNTING + "SELECT DISTINCT 1 FROM (SELECT DISTINCT i || printf('%.9999c', 'x') FROM n)",
+            Limits(engine_bytes=32 * MEBIBYTE),
+        ),
+        (
+            COUNTING + "SELECT i FROM n ORDER BY printf('%.9999c', 'x') || i",
+            Limits(engine_bytes=32 * MEBIBYTE),
+        ),
+    ],
+)
+def test_huge_values_results_and_sorts_are_stopped(shop, sql, limits):
+    assert judge(shop, CITIES, sql, limits).kind == "too_large"
+    assert judge(shop, CITIES, CITIES + ";", limits).kind == "correct"
+
+
+def test_limits_never_fall_below_the_gold_result(shop):
+    limits, gold = Limits(rows=10, result_bytes=100), COUNTING + "SELECT i FROM n LIMIT 50"
+    assert judge(shop, gold, gold + ";", limits).kind == "correct"
+    assert judge(shop, gold, gold + "+ 1", limits).kind == "too_large"
+
+
+def test_damage_met_by_a_query_is_an_error_and_not_a_wrong_answer(shop):
+    data = shop.read_bytes()
+    shop.write_bytes(data[:4096] + b"\xff" * (len(data) - 4096))
+    with pytest.raises(UserError, match="malformed"):
+        judge(shop, CITIES, CITIES, Limits())
+
+
+def test_a_busy_worker_ends_with_its_killed_parent(shop):
+    script = f"""
+import pathlib, threading
+from jaxft.sql.execution import Limits, judge
+path = pathlib.Path({str(shop)!r})
+judge(path, "SELECT 1", "SELECT 1", Limits())
+threading.Timer(0.2, print, ["busy"], dict(flush=True)).start()
+judge(path, "SELECT 1", {ENDLESS!r}, Limits())
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        assert parent.stdout.readline() == b"busy\n"
+        parent.kill()
+        # The worker shares this pipe, so it closes only when both are gone.
+        assert select.select([parent.stderr], [], [], 10)[0]
+        assert parent.stderr.read() == b""
