@@ -24,7 +24,10 @@ def make_adapter(
     prefixes: Mapping[str, str],
     tasks: Sequence[str] = (),
 ) -> Adapter:
-    """`prefixes` holds each task's `prefix` key, and `tasks` those that have their own in a checkpoint."""
+    """Builds the adapter that the config asks for, or that the folders it names hold.
+
+    `prefixes` holds each task's `prefix` key, and `tasks` those that have their own in a checkpoint.
+    """
     kind: Any = config.kind
     folders = []
     if kind == "none" and (config.load_from or any(prefixes.values())):

@@ -22,13 +22,13 @@ class AdaptedModel:
 
     @functools.cached_property
     def model(self) -> Model:
-        """Checked against the base's tensors, so the first use downloads those."""
+        """The network, checked against the base's tensors, so the first use downloads those."""
         model = self.build(self.base.spec, self.runtime)
         self.base.check_tensors(model)
         return model
 
     def build(self, spec: Spec, runtime: Runtime) -> Model:
-        """The network for any devices. It reads no tensor."""
+        """Builds the network with its adapter, for any devices. It reads no tensor."""
         model = self.base.architecture.model(spec, runtime)
         self.adapter.attach(model)
         if self.base.new_tokens and model.adapter_paths():
@@ -40,9 +40,8 @@ class AdaptedModel:
         return self.adapter.tasks.index(task) if task and self.adapter.tasks else 0
 
     def load_frozen(self) -> Weights:
-        return self.base.load(
-            self.model, {p: array.dtype for p, array in self.model.abstract_frozen().items()}
-        )
+        dtypes = {path: array.dtype for path, array in self.model.abstract_frozen().items()}
+        return self.base.load(self.model, dtypes)
 
     def initial_trainable(self, seed: int) -> Weights:
         """The adapter's weights, stored or new. Without an adapter, all of the base's."""

@@ -26,17 +26,17 @@ class PeftContents(NamedTuple):
 
 @dataclasses.dataclass
 class Adapter:
-    """As it stands it adds nothing, so all of the base's weights train. Subclasses freeze those."""
+    """Decides what trains. This base class adds nothing, so all weights train; subclasses freeze them."""
 
     config: AdapterConfig
-    """Takes the shape of what `folders` hold."""
+    """The settings. Where `folders` hold an adapter, its shape replaces the one given."""
     base: BaseModel
     plain: Model
     """The network without the adapter."""
     folders: Sequence[Path]
     """PEFT folders to start from."""
     tasks: Sequence[str]
-    """Those that each have a copy of their own. Empty if one serves all."""
+    """The tasks that each have their own copy of the adapter. Empty if one serves all."""
     modules: Sequence[str] = ()
     """The paths of the layers whose weights change when it is merged."""
     prefix_length: int = 0
@@ -56,13 +56,13 @@ class Adapter:
         raise NotImplementedError
 
     def stored_weights(self, model: Model) -> Weights:
-        """What `folders` hold, as NumPy arrays."""
+        """The weights that `folders` hold, by path, as NumPy arrays."""
         return {}
 
     def merged_change(self, trainable: Weights, module: str, layer: int | None) -> Change:
-        """For the weight of one of `modules`, in one layer. Every host must call it."""
+        """How merging changes the weight of one of `modules`, in one layer. Every host must call it."""
         raise NotImplementedError
 
     def to_peft(self, model: Model, trainable: Weights, dtype: str) -> dict[str, PeftContents]:
-        """By the name of the subfolder, which is empty for a single one. Every host must call it."""
+        """The PEFT folders to write, by subfolder name (empty for a single one). Every host must call it."""
         raise UserError("This run tuned all weights, so it has no adapter. Use --format merged.")

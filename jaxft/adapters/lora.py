@@ -66,7 +66,7 @@ class Lora(Adapter):
                 setattr(parent, name, LoraLinear(layer, self.config, path))
 
     def initial_value(self, path: str, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-        """One factor starts at zero, so training starts from the base model."""
+        """A factor's starting value. One of each pair is zero, so training starts from the base model."""
         if path == "embedding.lora_b":
             return generator.standard_normal(shape, np.float32)
         if path.endswith(".lora_a") and path != "embedding.lora_a":
@@ -77,9 +77,9 @@ class Lora(Adapter):
     def merged_change(self, trainable: Weights, module: str, layer: int | None) -> Change:
         a, b = (np.asarray(sharding.gather(trainable[f"{module}.lora_{factor}"], layer)) for factor in "ab")
         scale = np.float32(self.config.alpha / self.config.rank)
-        return lambda rows, base: (
-            base + ((b @ a[:, rows]).T if module == "embedding" else b[rows] @ a) * scale
-        )
+        if module == "embedding":
+            return lambda rows, base: base + (b @ a[:, rows]).T * scale
+        return lambda rows, base: base + (b[rows] @ a) * scale
 
     def target_names(self, modules: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(weight_map.target_name(self.base.family, module) for module in modules))
@@ -126,38 +126,32 @@ class Lora(Adapter):
         found = [module for module in adaptable if self._stored.keys() & peft_names(base, f"{module}.lora_a")]
         if not found:
             raise UserError(f"{folder} adapts no layer of {base.source.name}. It is for another model.")
-        self.config = dataclasses.replace(
-            self.config, rank=rank, alpha=alpha, targets=(*self.target_names(found),)
-        )
+        targets = tuple(self.target_names(found))
+        self.config = dataclasses.replace(self.config, rank=rank, alpha=alpha, targets=targets)
 
     def stored_weights(self, model: Model) -> Weights:
-        """Rows for tokens that the stored adapter does not have are left out."""
+        """The stored adapter's weights, by path. Rows for tokens that it does not have are left out."""
         if not self.folders:
             return {}
         parameters, unread, weights = model.parameters(), dict(self._stored), {}
         (head,) = peft_names(self.base, "head.new_rows")
         if _has_untied_rows(self.base) and head in unread:  # Undoes `_untie_rows`.
-            unread = {
-                name: each for name, each in unread.items() if ".embed_tokens.token_adapter" not in name
-            }
-            unread[head] = dataclasses.replace(
-                unread[head], shape=(unread[head].shape[0] - 1, model.spec.width)
-            )
+            unread = {name: unread[name] for name in unread if ".embed_tokens.token_adapter" not in name}
+            rows = unread[head].shape[0] - 1
+            unread[head] = dataclasses.replace(unread[head], shape=(rows, model.spec.width))
         for path in model.adapter_paths():
             names, shape = peft_names(self.base, path), parameters[path].shape
             if path.endswith(".new_rows") and names[0] not in unread:
                 continue
+            layer_shape = shape[1:] if is_stacked(path) else shape
             for name in names:
-                if name not in unread or unread[name].shape != shape[is_stacked(path) :]:
+                if name not in unread or unread[name].shape != layer_shape:
                     raise UserError(
-                        f"{self.folders[0]} has no {name} of shape {shape[is_stacked(path) :]}. It is "
+                        f"{self.folders[0]} has no {name} of shape {layer_shape}. It is "
                         "for another model or other added tokens, or adapts only some layers (not supported)."
                     )
-            weights[path] = (
-                np.stack([unread.pop(name).read()[: shape[is_stacked(path)]] for name in names])
-                .reshape(shape)
-                .astype(np.float32)
-            )
+            layers = [unread.pop(name).read()[: layer_shape[0]] for name in names]
+            weights[path] = np.stack(layers).reshape(shape).astype(np.float32)
         for name, tensor in unread.items():
             if not self._copies_the_base(name, tensor, model):
                 raise UserError(
@@ -168,18 +162,13 @@ class Lora(Adapter):
         return weights
 
     def _copies_the_base(self, name: str, tensor: tensors.Stored, model: Model) -> bool:
-        """peft saves the whole embedding or head beside an adapter on it."""
+        """Whether the tensor is the base's: peft saves a whole embedding or head that it adapts."""
+        plain = name.replace(".token_adapter", "").replace(".base_layer", "")
         for path in (*model.base_paths(), "head.weight"):
-            plain = name.replace(".token_adapter", "").replace(".base_layer", "")
             if not is_stacked(path) and peft_names(self.base, path) == [plain]:
-                own, theirs = (
-                    self.base.tensors[self.base.names(model.stored_at(path))[0]].read(),
-                    tensor.read(),
-                )
-                kept = np.setdiff1d(np.arange(len(own)), self.base.new_tokens)
-                return own.shape == theirs.shape and np.array_equal(
-                    own[kept].astype(theirs.dtype), theirs[kept]
-                )
+                own = self.base.tensors[self.base.names(model.stored_at(path))[0]].read()
+                saved, kept = tensor.read(), np.setdiff1d(np.arange(len(own)), self.base.new_tokens)
+                return own.shape == saved.shape and np.array_equal(own[kept].astype(saved.dtype), saved[kept])
         return False
 
 
@@ -200,9 +189,10 @@ def _has_untied_rows(base: BaseModel) -> bool:
 
 
 def _untie_rows(base: BaseModel, indices: dict[str, list[int]], arrays: dict[str, np.ndarray]) -> None:
-    """peft takes every T5's head for tied, unless its list of tokens differs from the embedding's.
+    """Edits `indices` and `arrays` so that peft keeps a T5 head's added rows apart from the embedding's.
 
-    So the head also lists token 0, with its own row. Then the embedding's two users need naming too.
+    peft takes every T5's head for tied, unless its list of tokens differs from the embedding's. So the
+    head also lists token 0, with its own row. Then the embedding's two users need naming too.
     """
     (embedding,), (head,) = (peft_names(base, f"{module}.new_rows") for module in ("embedding", "head"))
     first_row = base.tensors[base.names("head.weight")[0]].read([slice(0, 1)])
@@ -219,15 +209,13 @@ class LoraLinear(Linear):
         a_rank, b_rank = (None, "rank") if input_axis == "width" else ("rank", None)
         self.lora_a = declare((lora.rank, inputs), (a_rank, input_axis), AdapterParam)
         self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
-        self.scale, self.dropout, self.stream = (
-            lora.alpha / lora.rank,
-            lora.dropout,
-            zlib.crc32(path.encode()) >> 1,
-        )
+        self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
+        self.stream = zlib.crc32(path.encode()) >> 1
 
     def __call__(
         self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
     ) -> jax.Array:
+        """[R, T, inputs] to [R, T, outputs]. Dropout needs `keys` [R]; without them any leading axes do."""
         outputs, scale = super().__call__(inputs, keys, dtype), self.scale
         if keys is not None and self.dropout:
             kept = _kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout, first_token)
@@ -245,12 +233,16 @@ class LoraEmbedding(Embedding):
         self.scale = lora.alpha / lora.rank
 
     def __call__(self, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """Embeds tokens [R, T] as [R, T, E]."""
         low_rank = (self.lora_a[...].T[tokens] * self.scale).astype(dtype)
         return super().__call__(tokens, dtype) + project(low_rank, self.lora_b[...])
 
 
 def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float, first_token: Any = 0) -> jax.Array:
-    """A keyed hash of each entry's index. JAX's own generator takes ten times the arithmetic."""
+    """Which entries dropout keeps, [R, *shape], for `keys` [R].
+
+    It is a keyed hash of each entry's index. JAX's own generator takes ten times the arithmetic.
+    """
 
     def one_row(key: Any) -> jax.Array:
         offset, salt = jax.random.bits(key, (2,), jnp.uint32)

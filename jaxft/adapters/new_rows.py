@@ -18,7 +18,7 @@ def attach_new_rows(model: Model, tokens: range) -> None:
 
 
 def merged_change(trained: jax.Array, tokens: range) -> Change:
-    """Puts the trained rows in their places. Every host must call it."""
+    """Puts the `trained` rows [len(tokens), E] in their places among the base's. Every host must call it."""
     new = np.asarray(sharding.gather(trained))
 
     def with_new_rows(rows: slice, base: np.ndarray) -> np.ndarray:
@@ -33,11 +33,11 @@ def merged_change(trained: jax.Array, tokens: range) -> Change:
 class NewRowsEmbedding(Embedding):
     def __init__(self, base: Embedding, tokens: range) -> None:
         self.weight, self.tokens = base.weight, tokens
-        self.new_rows = declare(
-            (len(tokens), base.weight.get_value().shape[1]), (None, "width"), AdapterParam
-        )
+        width = base.weight.get_value().shape[1]
+        self.new_rows = declare((len(tokens), width), (None, "width"), AdapterParam)
 
     def __call__(self, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """Embeds tokens [R, T] as [R, T, E]."""
         is_new = (self.tokens.start <= tokens) & (tokens < self.tokens.stop)
         new = self.new_rows[...][jnp.where(is_new, tokens - self.tokens.start, 0)].astype(dtype)
         return jnp.where(is_new[..., None], new, super().__call__(tokens, dtype))
@@ -46,13 +46,13 @@ class NewRowsEmbedding(Embedding):
 class NewRowsHead(Linear):
     def __init__(self, base: Linear, tokens: range) -> None:
         self.weight, self.bias, self.tokens = base.weight, base.bias, tokens
-        self.new_rows = declare(
-            (len(tokens), base.weight.get_value().shape[1]), (None, "width"), AdapterParam
-        )
+        width = base.weight.get_value().shape[1]
+        self.new_rows = declare((len(tokens), width), (None, "width"), AdapterParam)
 
     def __call__(
         self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
     ) -> jax.Array:
+        """From hidden states [..., E] to logits [..., V]."""
         span = slice(self.tokens.start, self.tokens.stop)
         new = project(inputs, self.new_rows[...], dtype)
         if self.bias is not None:

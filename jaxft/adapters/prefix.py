@@ -45,13 +45,13 @@ class PrefixTuning(Adapter):
         model.prefix = Prefixes(model.spec, count, self.prefix_length, self.config.prefix_hidden, stacks)
 
     def initial_value(self, path: str, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-        """Small, so that training starts near the base model; with peft's unit variance it does not."""
+        """A small random value, so that training starts near the base model, unlike peft's unit variance."""
         scale = {"embedding": 1.0, "hidden_weight": shape[-1] ** -0.5, "keys_values": 0.02}
         scale["output_weight"] = 0.02 * shape[-1] ** -0.5
         return generator.standard_normal(shape, np.float32) * np.float32(scale.get(path.partition(".")[2], 0))
 
     def to_peft(self, model: Model, trainable: Weights, dtype: str) -> dict[str, PeftContents]:
-        """As in peft, an MLP is stored as its result."""
+        """One PEFT folder for each prefix. As in peft, an MLP is stored as the table that it computes."""
         arrays = {path: np.asarray(sharding.gather(value)) for path, value in trainable.items()}
         prefixes = nnx.clone(model.prefix)
         for (name,), variable in nnx.to_flat_state(nnx.state(prefixes)):
@@ -61,17 +61,15 @@ class PrefixTuning(Adapter):
             "num_virtual_tokens": self.prefix_length,
             "prefix_projection": False,
         }
-        tables, new_rows = (
-            np.asarray(prefixes.table()).astype(jnp.dtype(dtype)),
-            {_ROWS_FILE: arrays} if arrays else {},
-        )
+        tables = np.asarray(prefixes.table()).astype(jnp.dtype(dtype))
+        new_rows = {_ROWS_FILE: arrays} if arrays else {}
         return {
             name: PeftContents(config | self._peft_shape, {_TENSOR: table}, new_rows)
             for name, table in zip(self.tasks or [""], tables, strict=True)
         }
 
     def _read(self, folder: Path) -> tuple[np.ndarray, Weights]:
-        """A stored prefix's table, and the rows of the tokens that were added with it."""
+        """A stored prefix's table [P, L x 2 x G x D], and the rows of the tokens that were added with it."""
         settings, name = ModelSettings.read(folder / peft_folder.CONFIG_FILE), self.base.source.name
         if settings.get("peft_type", str) != self.peft_type:
             raise settings.refuse("peft_type", f"A task's prefix must be {self.peft_type}.")
@@ -82,10 +80,8 @@ class PrefixTuning(Adapter):
                     f"{key}={settings.values[key]}, and the model needs {value}."
                 )
         width = self._peft_shape["num_layers"] * 2 * self._peft_shape["token_dim"]
-        shape, stored = (
-            (settings.size("num_virtual_tokens"), width),
-            tensors.list_file(folder / peft_folder.WEIGHTS_FILE),
-        )
+        shape = settings.size("num_virtual_tokens"), width
+        stored = tensors.list_file(folder / peft_folder.WEIGHTS_FILE)
         if {key: tensor.shape for key, tensor in stored.items()} != {_TENSOR: shape}:
             raise UserError(f"{folder} must hold only {_TENSOR}, of shape {shape}, to fit {name}.")
         rows = tensors.list_file(folder / _ROWS_FILE) if (folder / _ROWS_FILE).exists() else {}
@@ -95,9 +91,8 @@ class PrefixTuning(Adapter):
     def stored_weights(self, model: Model) -> Weights:
         new_rows = next((rows for _, rows in self._stored if rows), {})
         for table, rows in self._stored:
-            if len(table) != self.prefix_length or not all(
-                np.array_equal(rows[p], new_rows[p]) for p in rows
-            ):
+            same_rows = (np.array_equal(rows[path], new_rows[path]) for path in rows)
+            if len(table) != self.prefix_length or not all(same_rows):
                 raise UserError(
                     f"The prefixes in {' and '.join(map(str, self.folders))} cannot share a run: they must "
                     "have one length, and only one may bring its own rows for added tokens."
@@ -126,13 +121,14 @@ class Prefixes(nnx.Module):
         self.output_bias = declare((whole,), ("width",), AdapterParam)
 
     def table(self) -> jax.Array:
-        """[count, P, L x 2 x G x D], as peft stores each."""
+        """All prefixes' keys and values, [count, P, L x 2 x G x D], as peft stores each."""
         if not self.hidden:
             return self.keys_values[...]
         hidden = jnp.tanh(project(self.embedding[...], self.hidden_weight[...]) + self.hidden_bias[...])
         return project(hidden, self.output_weight[...]) + self.output_bias[...]
 
     def __call__(self, index: jax.Array, dtype: Any) -> KeysValues:
+        """The keys and the values, each [L, R, P, G, D], of the prefixes that `index` [R] picks."""
         chosen = self.table()[index].astype(dtype).reshape(len(index), self.length, *self.layout)
         layers = self.layout[0]
         key, value = chosen[:, :, np.arange(layers) * self.stride % layers].transpose(3, 2, 0, 1, 4, 5)

@@ -11,6 +11,9 @@ from typing import Any, Literal
 
 from jaxft.errors import UserError
 
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
 
 class Flag(str):
     """Text from the command line, still to be read as its key's type."""
@@ -64,10 +67,6 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     if type(value) is hint or (hint is float and type(value) is int):
         return hint(value)
     raise UserError(f"{name}={value!r} must be {_KINDS[hint]}.")
-
-
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def _check_range(name: str, value: Any, limits: Mapping[str, Any]) -> Any:

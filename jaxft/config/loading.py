@@ -59,9 +59,8 @@ def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]
     except UserError:
         raise
     except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.resolve())
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
         place = f"{file}, line {lines[-1]}" if lines else file
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(values, ConfigDict):
@@ -112,7 +111,7 @@ def job_folder(recipe: str, config: Config) -> str:
 
 
 def job_hash(config: Config) -> str:
-    """Tells jobs apart. Keys at their defaults are left out, so that adding a key moves no run."""
+    """A short hash of the job's keys. Those at their defaults are left out, so a new key moves no run."""
     defaults = flatten(dataclasses.asdict(Config()))
     for name, task in config.tasks.items():
         defaults |= flatten(field_defaults(type(task)), f"tasks.{name}.")
@@ -124,9 +123,8 @@ def job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that say what is trained on what, as opposed to how long, how fast or where."""
     job = re.compile(r"seed|train\.rows_per_step|(model|adapter|tasks|data)\..*")
     free = {"model.attention", "model.remat", "model.dtype"}
-    return {
-        name: value for name, value in flatten(values).items() if job.fullmatch(name) and name not in free
-    }
+    flat = flatten(values)
+    return {name: value for name, value in flat.items() if job.fullmatch(name) and name not in free}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -75,7 +75,7 @@ def model_card(tuned: Tuned, *, adapter: bool) -> str:
     lines += ["---", "", f"# {source.name.rpartition('/')[2]}, fine-tuned", ""]
     lines.append(f"Trained with jaxft from `{source.name}`{revision}, by {tuned.adapter.method}.")
     if adapter:
-        lines += _loading(tuned)
+        lines += _loading_section(tuned)
     if tuned.scores:
         lines += ["", "## Held-out scores", "", "| metric | value |", "|---|---|"]
         lines += [f"| {name} | {value:.5g} |" for name, value in tuned.scores.items()]
@@ -84,11 +84,10 @@ def model_card(tuned: Tuned, *, adapter: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _loading(tuned: Tuned) -> list[str]:
+def _loading_section(tuned: Tuned) -> list[str]:
     base, lines = tuned.base, ["", "## Loading", ""]
-    arguments = repr(base.source.name) + (
-        f", revision={base.source.revision!r}" if base.source.revision else ""
-    )
+    revision = f", revision={base.source.revision!r}" if base.source.revision else ""
+    arguments = f"{base.source.name!r}{revision}"
     code = ["import peft, transformers", "", "# `adapter` is the path of this folder."]
     if base.rope_changed:
         lines += ["**This adapter was trained with changed RoPE settings, and is wrong without them.**", ""]

@@ -50,9 +50,10 @@ class Drift:
 def export_merged(
     tuned: Tuned, out: storage.Place, dtype: str | None = None, shard_bytes: int = tensors.SHARD_BYTES
 ) -> Drift:
-    """Without `dtype`, each tensor keeps the base's. The folder appears only once it has been read back.
+    """Writes the base with the training merged in. The folder appears only once it has been read back.
 
-    Every host must call it. The first writes, while the others hand it their parts of each tensor.
+    Without `dtype`, each tensor keeps the base's. Every host must call it: the first writes, while the
+    others hand it their parts of each tensor.
     """
     if not tuned.adapter.can_merge:
         raise UserError(
@@ -92,10 +93,9 @@ def export_merged(
         tensors.write_folder(folder, pending, shard_bytes)
         storage.write_json(folder / "config.json", _patched_config(tuned, tied, dtype))
         write_companions(tuned, folder, adapter=False)
-        written, spec = BaseModel(find_model(str(folder))), tuned.model.spec
-        if written.declared_spec != dataclasses.replace(
-            spec, tied=tied or written.architecture.declares_tied
-        ):
+        written = BaseModel(find_model(str(folder)))
+        expected_spec = dataclasses.replace(tuned.model.spec, tied=tied or written.architecture.declares_tied)
+        if written.declared_spec != expected_spec:
             raise RuntimeError(f"The config.json for {out} does not describe the model that was trained.")
         meant = {(each.name, each.shape, each.dtype, digests[each.name].digest()) for each in pending}
         found = {(each.name, each.shape, each.dtype, _digest(each)) for each in written.tensors.values()}
@@ -104,10 +104,10 @@ def export_merged(
                 f"{different[0]} did not read back as it was written, so {out} was left alone."
             )
     if drift.share > _NOTABLE_DRIFT:
+        alternative = ", or the adapter" if tuned.adapter.peft_type else ""
         terminal.warn(
             f"Rounding changed the merged weights by {drift.share:.0%} of what training did. For the weights "
-            "that were scored, use `jaxft export --dtype float32`"
-            + (", or the adapter." if tuned.adapter.peft_type else ".")
+            f"that were scored, use `jaxft export --dtype float32`{alternative}."
         )
     return drift
 
@@ -138,9 +138,8 @@ def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
 
 
 def _patched_config(tuned: Tuned, tied: bool, dtype: str | None) -> dict[str, Any]:
-    config: dict[str, Any] = exported_config(tuned) | tuned.base.architecture.tie_settings(
-        tuned.model.spec, tied
-    )
+    config = exported_config(tuned)
+    config |= tuned.base.architecture.tie_settings(tuned.model.spec, tied)
     if dtype := dtype or config.get("dtype") or config.get("torch_dtype"):
         config["dtype"] = config["torch_dtype"] = dtype
     return config

@@ -12,7 +12,7 @@ from jaxft.system import storage, terminal
 
 
 def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -> None:
-    """Without `dtype` the adapter stays float32, as it was trained. Every host must call it."""
+    """Writes the PEFT folders. Without `dtype` they stay float32, as trained. Every host must call it."""
     folders = tuned.adapter.to_peft(tuned.model, tuned.trainable, dtype or "float32")
     if hosts.is_first():
         with storage.staged_folder(out) as staging:
@@ -21,7 +21,7 @@ def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -
 
 
 def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:
-    """Checks the tensors by reading them back."""
+    """Writes one PEFT folder, and checks its tensors by reading them back."""
     base, (config, arrays, extra_files) = tuned.base, contents
     for name, array in arrays.items():
         tensors.require_finite(name, array)
@@ -39,10 +39,8 @@ def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:
         keys = {name: getattr(base.config, name) for name in ("characters", "pad_token", "special_tokens")}
         storage.write_json(folder / TOKENS_FILE, {"keys": keys, "tokens": added_tokens(base)})
     if base.rope_changed:
-        stored_size = {
-            "vocab_size": base.stored_spec.vocabulary,
-            "pad_token_id": base.stored_spec.padding_token,
-        }
+        stored = base.stored_spec
+        stored_size = {"vocab_size": stored.vocabulary, "pad_token_id": stored.padding_token}
         storage.write_json(folder / BASE_CONFIG_FILE, exported_config(tuned) | stored_size)
         terminal.warn("The adapter needs its changed RoPE settings. Its README.md shows how to load them.")
     written = tensors.list_file(folder / WEIGHTS_FILE)

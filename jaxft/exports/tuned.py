@@ -11,7 +11,7 @@ from jaxft.models.base import Model, Weights
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """Frozen weights are read from the base's files again, so they never pass through a lower precision."""
+    """What an export needs. Frozen weights are reread from the base's files, so they lose no precision."""
 
     base: BaseModel
     model: Model

@@ -13,13 +13,13 @@ from jaxft.models.t5 import T5
 
 
 class Architecture:
-    """As it stands, a decoder."""
+    """What depends on a model being a decoder or an encoder-decoder. This base class is the decoder."""
 
     model: type[Model] = Decoder
     generator: type[BaseGenerator] = Generator
     auto_class, peft_task = "AutoModelForCausalLM", "CAUSAL_LM"
     stacks = 1
-    """Of layers."""
+    """How many stacks of layers the model has."""
     is_causal = True
     """A token depends only on those before it, so examples can share a prefix and a text can be continued."""
     declares_tied = False

@@ -22,7 +22,7 @@ class ModelSettings:
     values: Mapping[str, Any]
     source: str
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """For the keys that the file leaves out."""
+    """The values of the keys that the file leaves out."""
 
     @classmethod
     def read(cls, path: Path) -> "ModelSettings":
@@ -32,7 +32,7 @@ class ModelSettings:
         return cls(values, str(path))
 
     def get(self, name: str, kind: Any, default: Any = REQUIRED) -> Any:
-        """`default` is for a null, and for a key that has no default of its own."""
+        """A setting of type `kind`. `default` stands in for a null, and for a key absent from `defaults`."""
         value = self.values.get(name, self.defaults.get(name))
         if value is None:
             if default is REQUIRED:
@@ -83,12 +83,12 @@ class Family:
     modules: Mapping[str, str]
     """From a module's path in the decoder to its name in transformers, with `{i}` for the layer."""
     lora_targets: tuple[str, ...]
-    """peft's default for the family."""
+    """The modules that peft adapts by default in this family."""
     architecture: Architecture = dataclasses.field(default_factory=Architecture)
     old_rope_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The top-level spellings of `rope_theta` and `partial_rotary_factor`, where the family has its own."""
     rope_types: tuple[str, ...] = TYPES
-    """Those that transformers accepts for the family."""
+    """The RoPE types that transformers accepts for the family."""
     unsafe_dtypes: tuple[str, ...] = ()
     """The 16-bit types that spoil the family's published models, which `model.dtype=auto` avoids."""
     modules_for: Callable[[ModelSettings], Mapping[str, str]] | None = None

@@ -7,14 +7,13 @@ from jaxft.models.spec import Spec
 
 
 def read_window(settings: ModelSettings) -> int | None:
-    """Most checkpoints name a window and switch it off."""
+    """The sliding window's size, or None. Most checkpoints name a window and switch it off."""
     if not settings.get("use_sliding_window", bool, False):
         return None
     first, layers = settings.get("max_window_layers", int), settings.size("num_hidden_layers")
-    kinds = settings.get("layer_types", list, None)
-    sliding = (
-        {kind == "sliding_attention" for kind in kinds} if kinds else {i >= first for i in range(layers)}
-    )
+    sliding = {index >= first for index in range(layers)}
+    if kinds := settings.get("layer_types", list, None):
+        sliding = {kind == "sliding_attention" for kind in kinds}
     if len(sliding) > 1:
         raise settings.refuse("use_sliding_window", "Supported: a window in all layers, or in none.")
     return settings.size("sliding_window", None) if True in sliding else None

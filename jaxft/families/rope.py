@@ -12,9 +12,11 @@ from jaxft.errors import UserError
 from jaxft.families.base import Family, ModelSettings
 from jaxft.models.rope import TYPES, Rope
 
+_LIMIT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+
 
 def rope_parameters(settings: ModelSettings) -> dict[str, Any]:
-    """The settings in the new spelling, with transformers' order of precedence."""
+    """The RoPE settings in transformers 5's spelling, with its order of precedence."""
     given = settings.get("rope_scaling", dict, None) or settings.get("rope_parameters", dict, {})
     parameters = {name: value for name, value in given.items() if value is not None}
     parameters.setdefault("rope_type", parameters.pop("type", "default"))
@@ -23,7 +25,10 @@ def rope_parameters(settings: ModelSettings) -> dict[str, Any]:
 
 
 def read_rope(settings: ModelSettings, head_size: int, fraction: float | None = None) -> Rope:
-    """`fraction` is the default share of a head that rotates; None in families that always rotate all."""
+    """Reads the model's RoPE from its settings.
+
+    `fraction` is the default share of a head that rotates; None in families that always rotate all.
+    """
     parameters = ModelSettings(rope_parameters(settings), f"{settings.source}, RoPE")
     kind = parameters.get("rope_type", str)
     if kind not in TYPES:
@@ -35,10 +40,9 @@ def read_rope(settings: ModelSettings, head_size: int, fraction: float | None = 
         raise UserError(
             f"{settings.source}: this family cannot rotate {share} of a head of size {head_size}."
         )
-    limit = original = settings.size("max_position_embeddings")
+    limit = original = settings.size(_LIMIT)
     if kind in ("yarn", "llama3", "longrope"):
-        name = "original_max_position_embeddings"
-        original = settings.size(name, parameters.size(name, limit))
+        original = settings.size(_ORIGINAL, parameters.size(_ORIGINAL, limit))
     fields: dict[str, Any] = {}
     if kind in ("yarn", "longrope"):
         fields["factor"] = parameters.get("factor", float, limit / original)
@@ -56,9 +60,8 @@ def read_rope(settings: ModelSettings, head_size: int, fraction: float | None = 
         fields[name] = tuple(parameters.get(name, list))
         if len(fields[name]) != size // 2:
             raise parameters.refuse(name, f"It must hold {size // 2} numbers.")
-    return Rope(
-        size=size, base=parameters.get("rope_theta", float), original_length=original, type=kind, **fields
-    )
+    base = parameters.get("rope_theta", float)
+    return Rope(size=size, base=base, original_length=original, type=kind, **fields)
 
 
 def _attention_factor(parameters: ModelSettings, factor: float, original_length: int) -> float:
@@ -71,11 +74,8 @@ def _attention_factor(parameters: ModelSettings, factor: float, original_length:
     return (1 + above * math.log(factor) / 10) / (1 + below * math.log(factor) / 10)
 
 
-_LIMIT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
-
-
 def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, length: int) -> ModelSettings:
-    """`length` is the length to reach. The result has the spellings of both transformers 4 and 5."""
+    """Rewrites the settings to reach `length` by `config`, in the spellings of both transformers 4 and 5."""
     spec, values = family.read_spec(settings), dict(settings.values)
     if not spec.rope.size:
         if config != RopeConfig():
@@ -83,9 +83,8 @@ def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, leng
         return settings
     rope, limit = spec.rope, settings.size(_LIMIT)
     scaling = rope_parameters(settings) | {"rope_type": rope.type}
-    share = scaling.pop("partial_rotary_factor", None) or values.get(
-        family.old_rope_keys.get("partial_rotary_factor", "partial_rotary_factor")
-    )
+    share_key = family.old_rope_keys.get("partial_rotary_factor", "partial_rotary_factor")
+    share = scaling.pop("partial_rotary_factor", None) or values.get(share_key)
     del scaling["rope_theta"]
     if config.type in ("", "none"):
         if config.factor or config.long_factor:
@@ -110,9 +109,8 @@ def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, leng
             values[_ORIGINAL] = original
     values[_LIMIT] = limit
     shared = {"rope_theta": config.base or rope.base} | ({"partial_rotary_factor": share} if share else {})
-    values |= shared | {
-        family.old_rope_keys[name]: shared[name] for name in shared.keys() & family.old_rope_keys
-    }
+    old_keys = family.old_rope_keys
+    values |= shared | {old_keys[name]: shared[name] for name in shared.keys() & old_keys}
     values |= {"rope_parameters": scaling | shared, "rope_scaling": _old_spelling(scaling, values)}
     return settings.changed(values)
 
@@ -126,7 +124,7 @@ def trained_length(settings: ModelSettings, rope: Rope) -> int:
 def _scaling(
     config: RopeConfig, rope: Rope, own: dict[str, Any], original: int, length: int
 ) -> dict[str, Any]:
-    """`own` holds the checkpoint's parameters, if it already has this type."""
+    """The parameters for `config.type`. `own` holds the checkpoint's, if it already has this type."""
     factor = config.factor or length / original
     if factor <= 1:
         raise UserError(
@@ -154,16 +152,13 @@ def _scaling(
 
 
 def _old_spelling(scaling: dict[str, Any], values: dict[str, Any]) -> dict[str, Any] | None:
-    """Where both spellings stand, transformers 5 reads this one too."""
+    """The value of transformers 4's `rope_scaling`. Where both spellings stand, 5 reads this one too."""
     if scaling["rope_type"] == "default":
         return None
     if scaling["rope_type"] == "longrope" and _ORIGINAL in values:
         # Phi-3 in transformers 4 accepts exactly these keys, and the two limits imply the rest.
-        implied = {
-            "rope_type": "longrope",
-            "factor": values[_LIMIT] / values[_ORIGINAL],
-            _ORIGINAL: values[_ORIGINAL],
-        }
+        original = values[_ORIGINAL]
+        implied = {"rope_type": "longrope", "factor": values[_LIMIT] / original, _ORIGINAL: original}
         rest = {name: value for name, value in scaling.items() if implied.get(name) != value}
         return rest | {"type": "longrope"}
     return scaling

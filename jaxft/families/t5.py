@@ -16,25 +16,21 @@ def _modules(mlp: dict[str, str]) -> dict[str, str]:
     modules |= {"encoder_bias": f"encoder.{_BIAS}", "decoder_bias": f"decoder.{_BIAS}"}
     own, cross = ("attention", "SelfAttention", _PROJECTIONS), ("cross", "EncDecAttention", _PROJECTIONS)
     dense = "mlp", "DenseReluDense", mlp | {"down": "wo"}
-    for stack, name, parts in (
-        ("encoder_layers", "encoder", (own, dense)),
-        ("layers", "decoder", (own, cross, dense)),
-    ):
+    stacks = ("encoder_layers", "encoder", (own, dense)), ("layers", "decoder", (own, cross, dense))
+    for stack, name, parts in stacks:
         for number, (part, module, linears) in enumerate(parts):
             start = f"{name}.block.{{i}}.layer.{number}"
             modules[f"{stack}.{part}_norm"] = f"{start}.layer_norm"
-            modules |= {
-                f"{stack}.{part}.{ours}": f"{start}.{module}.{theirs}" for ours, theirs in linears.items()
-            }
+            for ours, theirs in linears.items():
+                modules[f"{stack}.{part}.{ours}"] = f"{start}.{module}.{theirs}"
     return modules
 
 
 def _feed_forward(settings: ModelSettings) -> tuple[bool, str]:
-    """Whether it is gated, and its activation."""
+    """Whether the MLP is gated, and the name of its activation."""
     kind = settings.get("feed_forward_proj", str)
-    activation = settings.get(
-        "dense_act_fn", str, "gelu_new" if kind == "gated-gelu" else kind.split("-")[-1]
-    )
+    implied = "gelu_new" if kind == "gated-gelu" else kind.split("-")[-1]
+    activation = settings.get("dense_act_fn", str, implied)
     if activation not in ACTIVATIONS:
         raise settings.refuse("feed_forward_proj", f"Supported, gated or not: {', '.join(ACTIVATIONS)}.")
     return settings.get("is_gated_act", bool, kind.startswith("gated-")), activation
@@ -42,10 +38,8 @@ def _feed_forward(settings: ModelSettings) -> tuple[bool, str]:
 
 def read_spec(settings: ModelSettings) -> Spec:
     (is_gated, activation), heads = _feed_forward(settings), settings.size("num_heads")
-    encoder_layers, buckets = (
-        settings.size("num_layers"),
-        settings.size("relative_attention_num_buckets"),
-    )
+    encoder_layers = settings.size("num_layers")
+    buckets = settings.size("relative_attention_num_buckets")
     reach = settings.size("relative_attention_max_distance")
     if not 4 <= buckets < 2 * reach:
         raise settings.refuse("relative_attention_num_buckets", f"It must be from 4 to below {2 * reach}.")
@@ -73,7 +67,7 @@ def read_spec(settings: ModelSettings) -> Spec:
     )
 
 
-def _variant(settings: ModelSettings) -> dict[str, str]:
+def _modules_for(settings: ModelSettings) -> dict[str, str]:
     return _modules({"gate": "wi_0", "up": "wi_1"} if _feed_forward(settings)[0] else {"up": "wi"})
 
 
@@ -85,5 +79,5 @@ FAMILY = Family(
     lora_targets=("q", "v"),
     rope_types=(),
     unsafe_dtypes=("float16",),
-    modules_for=_variant,
+    modules_for=_modules_for,
 )

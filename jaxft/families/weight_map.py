@@ -1,4 +1,4 @@
-"""Names: between the decoder's paths and transformers' tensors and modules.
+"""Translates the decoder's paths to transformers' names for tensors and modules.
 
 The decoder keeps PyTorch's layouts, so one table serves loading and export, and no value is rearranged.
 """
@@ -25,7 +25,7 @@ def is_buffer(name: str) -> bool:
 
 
 def tensor_names(family: Family, path: str, layers: int) -> list[str]:
-    """The tensor at `path`; for a stacked path, one for each layer."""
+    """The checkpoint's name for the tensor at `path`; for a stacked path, one name for each layer."""
     module, _, leaf = path.rpartition(".")
     template = f"{family.modules[module]}.{leaf}"
     return [template.format(i=index) for index in range(layers)] if "{i}" in template else [template]

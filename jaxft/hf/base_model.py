@@ -22,7 +22,7 @@ from jaxft.system import storage
 
 
 class BaseModel:
-    """Weights are not read, or downloaded, until they are asked for."""
+    """A pretrained model's files. Its weights are not read, or downloaded, until they are asked for."""
 
     def __init__(self, source: Source, config: ModelConfig | None = None) -> None:
         """`settings` and `declared_spec` include what `config` changes: RoPE and the vocabulary."""
@@ -57,14 +57,12 @@ class BaseModel:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """As declared, except that a stored head which differs from the embedding is not tied."""
-        embedding, head = (
-            self.tensors.get(self.names(path)[0]) for path in ("embedding.weight", "head.weight")
-        )
+        """The declared spec, except that a stored head which differs from the embedding is not tied."""
+        embedding = self.tensors.get(self.names("embedding.weight")[0])
+        head = self.tensors.get(self.names("head.weight")[0])
         if self.declared_spec.tied and embedding and head:
-            is_copy = embedding.shape == head.shape and all(
-                map(np.array_equal, embedding.blocks(), head.blocks())
-            )
+            equal_blocks = map(np.array_equal, embedding.blocks(), head.blocks())
+            is_copy = embedding.shape == head.shape and all(equal_blocks)
             return dataclasses.replace(self.declared_spec, tied=is_copy)
         return self.declared_spec
 
@@ -76,7 +74,7 @@ class BaseModel:
 
     @property
     def unsafe_dtypes(self) -> set[str]:
-        """The family's, unless the checkpoint is stored in bfloat16 and so has nothing finer to lose."""
+        """The dtypes that spoil this family. A checkpoint stored in bfloat16 has nothing to lose to that."""
         stored = self.settings.values.get("dtype") or self.settings.values.get("torch_dtype")
         return {*self.family.unsafe_dtypes} - ({stored} & {"bfloat16"})
 
@@ -97,13 +95,11 @@ class BaseModel:
         path = self.source.folder / "generation_config.json"
         if path.exists():
             return storage.read_json(path)
-        ids = {
-            name: self.settings.values.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
-        }
-        return {name: value for name, value in ids.items() if value is not None}
+        values, names = self.settings.values, ("bos_token_id", "eos_token_id", "pad_token_id")
+        return {name: values[name] for name in names if values.get(name) is not None}
 
     def stop_tokens(self, terminator: int | None) -> list[int]:
-        """The terminator that is trained, and those that the model already had."""
+        """The tokens that end an answer: the trained terminator, and those that the model already had."""
         own = self.generation_config.get("eos_token_id")
         tokens = [terminator, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         return [token for token in dict.fromkeys(tokens) if token is not None]
@@ -120,26 +116,24 @@ class BaseModel:
         return expected
 
     def check_tensors(self, model: Model) -> None:
-        """A missing, extra or misshapen tensor is an error."""
+        """Raises if the checkpoint has a missing, extra or misshapen tensor for `model`."""
         expected, copy_of_embedding = self.expected_shapes(model), set(self.names("head.weight"))
         for problem, names in (
             ("lacks", expected.keys() - self.tensors.keys()),
             ("has unexpected", self.tensors.keys() - expected.keys() - copy_of_embedding),
         ):
             if names:
-                listed = ", ".join(sorted(names)[:4]) + (
-                    f" and {len(names) - 4} more" if len(names) > 4 else ""
-                )
+                more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+                listed = ", ".join(sorted(names)[:4]) + more
                 raise UserError(f"{self.source.name} {problem} tensors, given its config.json: {listed}.")
         for name, shape in expected.items():
-            if self.tensors[name].shape != shape:
-                found = self.tensors[name].shape
+            if (found := self.tensors[name].shape) != shape:
                 raise UserError(
                     f"{self.source.name}: {name} has shape {found}, but config.json implies {shape}."
                 )
 
     def load(self, model: Model, dtypes: Mapping[str, Any]) -> Weights:
-        """The weights at the paths of `dtypes`."""
+        """Reads the weight at each path in `dtypes` onto the devices, in that path's dtype."""
         self.check_tensors(model)
         parameters, weights = model.parameters(), {}
         for path, dtype in dtypes.items():

@@ -23,7 +23,7 @@ class Source:
 
 
 def find_model(name: str, revision: str = "") -> Source:
-    """Downloads everything but the weights, so that mistakes show before the wait."""
+    """Locates a model. It downloads everything but the weights, so that mistakes show before the wait."""
     folder = Path(name).expanduser()
     if (folder / "metrics.jsonl").exists() and (folder / "checkpoints").is_dir():
         if not (folder / "export").is_dir():

@@ -10,9 +10,9 @@ from jaxft.system import storage, terminal
 
 WEIGHTS_FILE, CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
 TOKENS_FILE = "jaxft_tokens.json"
-"""Beside an adapter that was trained with added tokens."""
+"""Lists the added tokens, beside an adapter that was trained with some."""
 BASE_CONFIG_FILE = "base_model_config.json"
-"""Beside an adapter that was trained with changed RoPE."""
+"""The model's `config.json`, beside an adapter that was trained with changed RoPE."""
 
 
 def search(name: str, task: str = "") -> Path | None:
@@ -39,7 +39,7 @@ def token_keys(folder: Path) -> dict[str, Any]:
 
 
 def check_base(folder: Path, base: BaseModel) -> None:
-    """That the model has the added tokens and the RoPE that the adapter was trained with."""
+    """Checks that the model has the added tokens and the RoPE that the adapter was trained with."""
     if (folder / BASE_CONFIG_FILE).exists():
         rope = base.family.read_spec(read_family(folder / BASE_CONFIG_FILE)[1]).rope
         problem = (
@@ -50,8 +50,7 @@ def check_base(folder: Path, base: BaseModel) -> None:
             if not base.rope_changed:
                 raise UserError(f"{problem} Set those.")
             terminal.warn(f"{problem} It is wrong under these other settings until it is trained further.")
-    if (keys := token_keys(folder)) and storage.read_json(folder / TOKENS_FILE)["tokens"] != added_tokens(
-        base
-    ):
+    keys = token_keys(folder)
+    if keys and storage.read_json(folder / TOKENS_FILE)["tokens"] != added_tokens(base):
         needed = ", ".join(f"model.{name}={value!r}" for name, value in keys.items() if value)
         raise UserError(f"{folder} was trained with other added tokens. Set {needed}.")

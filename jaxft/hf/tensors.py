@@ -34,6 +34,8 @@ def row_blocks(shape: Sequence[int]) -> list[slice]:
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
+    """A tensor in a safetensors file, whose values are read only on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -48,11 +50,10 @@ class Stored:
         return np.dtype(_DTYPES[self.format])
 
     def read(self, index: Sequence[slice] = ()) -> np.ndarray:
+        parts = zip(index, self.shape, strict=False)
+        whole = all(part.indices(size) == (0, size, 1) for part, size in parts)
         # Opened for each read, so that the mapped pages are given back.
         with safetensors.safe_open(self.file, "numpy") as file:
-            whole = all(
-                part.indices(size) == (0, size, 1) for part, size in zip(index, self.shape, strict=False)
-            )
             return file.get_tensor(self.name) if whole else file.get_slice(self.name)[tuple(index)]
 
     def blocks(self) -> Iterator[np.ndarray]:
@@ -125,7 +126,10 @@ def require_finite(name: str, array: np.ndarray) -> None:
 
 
 def write_file(path: Path, tensors: Sequence[Pending]) -> None:
-    """The safetensors library writes only what is whole in memory, so it is used to read this back."""
+    """Writes a safetensors file, a block of rows at a time.
+
+    The safetensors library writes only what is whole in memory, so it is used only to read this back.
+    """
     formats = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -160,15 +164,17 @@ def write_folder(folder: Path, tensors: Iterable[Pending], shard_bytes: int = SH
     for file, names in split.filename_to_tensors.items():
         write_file(folder / file, [named[name] for name in names])
     if split.is_sharded:
-        storage.write_json(
-            folder / _INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        )
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        storage.write_json(folder / _INDEX, index)
 
 
 def load_array(
     stored: Sequence[Stored], shape: tuple[int, ...], dtype: Any, placement: NamedSharding
 ) -> jax.Array:
-    """One tensor or, if `shape` has an axis more, a stack. A host reads only its own devices' slices."""
+    """Loads one tensor onto the devices or, if `shape` has an axis more, a stack [L, ...] of them.
+
+    A host reads only its own devices' slices.
+    """
     holders = collections.defaultdict(list)
     for device, index in placement.addressable_devices_indices_map(shape).items():
         spans = tuple(range(size)[part] for size, part in zip(shape, index or (), strict=True))

@@ -18,10 +18,8 @@ from jaxft.system import storage
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    if not any(
-        (folder / name).exists()
-        for name in ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-    ):
+    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+    if not any((folder / name).exists() for name in names):
         raise UserError(f"{folder} holds no tokenizer. Copy the model's tokenizer files there.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **implied_settings(folder))
@@ -30,7 +28,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def implied_settings(folder: Path) -> dict[str, Any]:
-    """A bare SentencePiece model opens a text with BOS. transformers 4 assumes so, and 5 must be told."""
+    """Settings that transformers 4 assumes and 5 must be told: bare SentencePiece opens a text with BOS."""
     is_bare = not any((folder / name).exists() for name in ("tokenizer.json", "spiece.model", "vocab.json"))
     path = folder / "tokenizer_config.json"
     is_stated = path.exists() and "add_bos_token" in storage.read_json(path)
@@ -38,7 +36,7 @@ def implied_settings(folder: Path) -> dict[str, Any]:
 
 
 def add_tokens(tokenizer: Any, config: ModelConfig) -> range:
-    """Returns the ids of those that the tokenizer did not have."""
+    """Adds the config's tokens and characters to the tokenizer. Returns the ids of those that are new."""
     before = len(tokenizer)
     _add_characters(tokenizer, config.characters)
     if config.pad_token:
@@ -48,13 +46,9 @@ def add_tokens(tokenizer: Any, config: ModelConfig) -> range:
 
 
 def _add_characters(tokenizer: Any, characters: str) -> None:
-    """As pieces of the vocabulary. An added token would get spaces around it, and turn `<=` into `< =`."""
-    unknown = tokenizer.unk_token_id
-    missing = [
-        each
-        for each in dict.fromkeys(characters)
-        if unknown in tokenizer.encode(each, add_special_tokens=False)
-    ]
+    """Adds them as vocabulary pieces. An added token would get spaces around it, turning `<=` into `< =`."""
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    missing = [each for each in dict.fromkeys(characters) if tokenizer.unk_token_id in encode(each)]
     if not missing:
         return
     from tokenizers.models import Unigram
@@ -96,7 +90,5 @@ class Grown(Stored):
     @functools.cached_property
     def _mean(self) -> np.ndarray:
         blocks = row_blocks((self.tokens.start, *self.shape[1:]))
-        return (
-            np.sum([self.stored.read([rows]).sum(0, dtype=np.float64) for rows in blocks], 0)
-            / self.tokens.start
-        )
+        sums = [self.stored.read([rows]).sum(0, dtype=np.float64) for rows in blocks]
+        return np.sum(sums, 0) / self.tokens.start

@@ -69,7 +69,7 @@ def _is_rule(values: list[str]) -> bool:
 
 
 def _find_header(path: Path, text: str, headings: Collection[str]) -> _Header:
-    """The line and the delimiter that give the most known headings, so that a title cannot pass for it."""
+    """The header: the line and delimiter with the most known headings, so a title cannot pass for it."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     lines = list(itertools.islice(re.finditer(r".*\n|.+", text), _HEADER_LINES))
     best, most = None, (0, 0)

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from jaxft.errors import UserError
 
 Record = tuple[str, Any]
-"""Its place, for messages, and its value."""
+"""A record's place in its file, for messages, and its value."""
 
 _CP1252 = "jaxft_cp1252"
 
@@ -36,9 +36,8 @@ def _open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     try:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
-        with path.open(
-            encoding=encoding, errors=_CP1252 if "8" in encoding else "strict", newline=newline
-        ) as file:
+        errors = _CP1252 if "8" in encoding else "strict"
+        with path.open(encoding=encoding, errors=errors, newline=newline) as file:
             yield file
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -15,7 +15,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
 class _WrittenNumber(float):
-    """Prints as it was written, so that the answer 1.50 does not become 1.5."""
+    """A float that prints as it was written, so that the answer 1.50 does not become 1.5."""
 
     text: str
 
@@ -44,19 +44,19 @@ DECODER = json.JSONDecoder(strict=False, parse_float=_number, object_pairs_hook=
 
 
 def read_json_records(path: Path, headings: Collection[str]) -> Iterator[files.Record]:
-    """A file with one object on each line is streamed; any other is read whole."""
+    """Yields a file's records. A file with one object on each line is streamed; any other is read whole."""
     lines = files.read_lines(path, _LONGEST_LINE)
     first = next((line.strip() for line in lines if line.strip()), "")
     is_lines = first.startswith("{") and (first.endswith("}") or len(first) >= _LONGEST_LINE // 2)
-    records = _by_line(path) if is_lines else _whole(path)
+    records = _read_by_line(path) if is_lines else _read_whole(path)
     for place, record in records:
-        if (wrapped := _wrapped(record, headings)) is None:
+        if (wrapped := _wrapped_records(record, headings)) is None:
             yield place, record
         else:
             yield from ((f"{place}, record {number}", each) for number, each in enumerate(wrapped, 1))
 
 
-def _wrapped(value: Any, headings: Collection[str]) -> list[Any] | None:
+def _wrapped_records(value: Any, headings: Collection[str]) -> list[Any] | None:
     """The records in an object such as {"version": 1, "data": [...]}."""
 
     def is_record(each: Any) -> bool:
@@ -68,7 +68,7 @@ def _wrapped(value: Any, headings: Collection[str]) -> list[Any] | None:
     return lists[0] if len(lists) == 1 else None
 
 
-def _by_line(path: Path) -> Iterator[files.Record]:
+def _read_by_line(path: Path) -> Iterator[files.Record]:
     for number, line in enumerate(files.read_lines(path, _LONGEST_LINE), 1):
         if len(line) >= _LONGEST_LINE:
             raise UserError(f"{path}, line {number} is longer than {_LONGEST_LINE:,} characters. Split it.")
@@ -81,7 +81,7 @@ def _by_line(path: Path) -> Iterator[files.Record]:
                 ) from error
 
 
-def _whole(path: Path) -> Iterator[files.Record]:
+def _read_whole(path: Path) -> Iterator[files.Record]:
     """The values in a list, or one after another. Each is decoded by itself, to learn its line."""
     text = files.read_whole(path)
     position, counted, line, number, is_in_list = 0, 0, 1, 0, False

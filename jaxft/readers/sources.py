@@ -24,25 +24,26 @@ class Source:
     name: str
     fingerprint: Any
     text_files: tuple[Path, ...] = ()
-    """Each is one document."""
+    """Plain text files, each of which is one document."""
     records: Callable[[], Iterator[files.Record]] = lambda: iter(())
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """What one task can read."""
+    """Opens the sources of one task, and knows which files and columns that task can read."""
 
     suffixes: Sequence[str]
     headings: Collection[str]
-    """The columns that it knows, in snake case."""
+    """The columns that the task knows, in snake case."""
     subset: str
     held_out: str
     """The task's `validation_path`, which is no part of a folder that holds it."""
 
     def open(self, key: str, name: str, split: str | None) -> Source | None:
-        """`split` is the one to take from a source that has several; a single file has only "train".
+        """Opens one split of the source `name`, which the config key `key` gave.
 
-        None takes whatever the source holds for validation, as `validation_path` needs.
+        A single file has only "train". `split=None` takes whatever the source holds for validation, as
+        `validation_path` needs.
         """
         path, setting = Path(name).expanduser(), f"{key}={name}"
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
@@ -51,31 +52,28 @@ class Reader:
             is_file_name = path.suffix.lower() in (".txt", *tables.SUFFIXES, *_SPREADSHEETS)
             if is_file_name or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
                 raise UserError(f"{setting} does not exist. Give a file, a folder or a `datasets` name.")
-            return _dataset(
-                key, name, split, lambda datasets: datasets.load_dataset(name, self.subset or None)
-            )
+            subset = self.subset or None
+            return _dataset(key, name, split, lambda datasets: datasets.load_dataset(name, subset))
         chosen = _choose(setting, self._files(setting, path), split)
         if chosen is None:
             return None
         stamps = [cache.file_stamp(file) for file in chosen]
         if chosen[0].suffix.lower() == ".txt":
             return Source(name, stamps, text_files=tuple(chosen))
-        return Source(
-            name,
-            stamps,
-            records=lambda: (each for file in chosen for each in tables.stream_records(file, self.headings)),
-        )
+
+        def records() -> Iterator[files.Record]:
+            return (each for file in chosen for each in tables.stream_records(file, self.headings))
+
+        return Source(name, stamps, records=records)
 
     def _files(self, setting: str, path: Path) -> dict[str, list[Path]]:
-        """By split. A folder's validation and test files must not be trained on beside its other files."""
+        """The readable files by split, so that a folder's validation and test files are not trained on."""
         found = [path]
         if path.is_dir():
             found = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
-            found = [
-                file
-                for file in found
-                if not self.held_out or file.resolve() != Path(self.held_out).expanduser().resolve()
-            ]
+            if self.held_out:
+                held_out = Path(self.held_out).expanduser().resolve()
+                found = [file for file in found if file.resolve() != held_out]
         readable = [file for file in found if file.suffix.lower() in self.suffixes]
         if len({file.suffix.lower() for file in readable}) != 1:
             raise UserError(
@@ -117,8 +115,5 @@ def _dataset(key: str, name: str, split: str | None, load: Callable[[Any], Any])
     if chosen is None:
         return None
     stamps = [cache.file_stamp(Path(file["filename"])) for file in chosen.cache_files]
-    return Source(
-        name,
-        [chosen._fingerprint, stamps],
-        records=functools.partial(tables.arrow_records, name, chosen.with_format(None)),
-    )
+    records = functools.partial(tables.arrow_records, name, chosen.with_format(None))
+    return Source(name, [chosen._fingerprint, stamps], records=records)

@@ -68,7 +68,7 @@ def arrow_records(name: str | Path, rows: Iterable[Mapping[str, Any]]) -> Iterat
 
 
 def _without_filling(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    """Drops the nulls with which Arrow gives each object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_filling(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int):

@@ -25,9 +25,9 @@ class QueryResult:
     sql: str
     columns: list[str]
     rows: list[tuple[Any, ...]]
-    """The first ones."""
+    """The first rows of the result."""
     count: int
-    """Of all rows."""
+    """How many rows the whole result has."""
     error: str
     """Empty if the query ran."""
 
@@ -130,7 +130,7 @@ def judge(database: Path, gold_sql: str, sql: str, limits: Limits) -> Outcome:
 def time_ratios(
     database: Path, gold_sql: str, sql: str, count: int, limits: Limits
 ) -> tuple[list[float], str]:
-    """The gold query's time over the other's, measured `count` times. Or none, and why."""
+    """The gold query's time over the other's, measured `count` times; on failure, no ratios and the error."""
     with _working(limits, "time", database, gold_sql, sql, count) as worker:
         reply = worker.receive(count * limits.seconds)
     return reply.get("ratios", []), reply.get("error", "")

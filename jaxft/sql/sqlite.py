@@ -76,7 +76,7 @@ def allow_only_queries(connection: sqlite3.Connection) -> None:
 
 
 def broken_queries(path: Path, queries: Iterable[str]) -> dict[str, str]:
-    """Those that do not compile against the database, each with its error. None is run."""
+    """The queries that do not compile against the database, each with its error. None is run."""
     broken = {}
     with connect(path) as connection:
         allow_only_queries(connection)
@@ -97,10 +97,8 @@ def quote(name: str) -> str:
     """The name as a query must write it, in backticks like BIRD's gold SQL where it cannot go bare."""
     if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         # SQLite knows best which of its keywords can serve as names.
-        with (
-            contextlib.closing(sqlite3.connect(":memory:")) as connection,
-            contextlib.suppress(sqlite3.Error),
-        ):
+        scratch = contextlib.closing(sqlite3.connect(":memory:"))
+        with scratch as connection, contextlib.suppress(sqlite3.Error):
             probe = f"WITH {name}({name}) AS (SELECT 7) SELECT {name} FROM {name}"
             if connection.execute(probe).fetchall() == [(7,)]:
                 return name
@@ -176,7 +174,7 @@ def _from_json(table: dict[str, Any]) -> Table:
 
 
 def read_schema(path: Path, example_values: int) -> list[Table]:
-    """With that many example values for each column, in a time that does not grow with the database."""
+    """The tables, with `example_values` values per column, in a time that does not grow with the data."""
     # Connecting first refuses a damaged database even when the cache knows it.
     with connect(path) as connection:
         key = [_CACHE_VERSION, cache.file_stamp(path), example_values, SCANNED_ROWS, VALUE_CHARACTERS]

@@ -41,7 +41,7 @@ class Match:
 
 
 def _words(text: str) -> list[str]:
-    """Without case, accents or punctuation. In scripts that have no spaces, each character is a word."""
+    """Splits text into words without case, accents or punctuation. In unspaced scripts, into characters."""
     if not text.isascii():
         letters = (each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
         text = re.sub(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", "".join(letters))
@@ -98,7 +98,7 @@ def _candidates(index: sqlite3.Connection, phrase: Sequence[str]) -> Iterator[tu
 
 
 def _search(index: sqlite3.Connection, text: str) -> list[tuple[int, str]]:
-    """Columns and values: the longest mention first, and of equal ones that which is spelled as asked."""
+    """The (column, value) pairs that `text` mentions: longest first, then those spelled as it spells them."""
     words = _words(text)
     ranks: dict[tuple[int, str], tuple[float, bool]] = {}
     for start in range(len(words)):

@@ -27,22 +27,7 @@ from jaxft.readers import files
 from jaxft.sql import sqlite
 
 MEBIBYTE = 1 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    seconds: float = 30.0
-    rows: int = 1_000_000
-    """Distinct rows of a prediction; raised to the gold query's count."""
-    result_bytes: int = 512 * MEBIBYTE
-    """A prediction's rows as Python holds them; raised to twice the gold query's."""
-    value_bytes: int = 64 * MEBIBYTE
-    engine_bytes: int = 1024 * MEBIBYTE
-    """SQLite's own memory, which holds its sorts and temporary tables."""
-
-
 PROCESS_BYTES = 4096 * MEBIBYTE
-
 _KINDS = {
     "unknown_column": ("no such column",),
     "ambiguous_column": ("ambiguous column name",),
@@ -53,8 +38,19 @@ _KINDS = {
     "too_large": ("too big",),
 }
 
-
 Row = tuple[object, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    seconds: float = 30.0
+    rows: int = 1_000_000
+    """The most distinct rows that a prediction may return; raised to the gold query's count."""
+    result_bytes: int = 512 * MEBIBYTE
+    """The most memory for a prediction's rows as Python holds them; raised to twice the gold query's."""
+    value_bytes: int = 64 * MEBIBYTE
+    engine_bytes: int = 1024 * MEBIBYTE
+    """SQLite's own memory, which holds its sorts and temporary tables."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +62,7 @@ class Outcome:
 
 
 def soft_f1(predicted: Collection[Row], gold: Collection[Row]) -> float:
-    """From 0 to 1, for results without duplicate rows, in the order that their queries gave."""
+    """Partial credit by matching cells, from 0 to 1. Rows must be distinct, and in their queries' order."""
     if not predicted and not gold:
         return 1.0
     true_positives = 0.0
@@ -81,12 +77,12 @@ def soft_f1(predicted: Collection[Row], gold: Collection[Row]) -> float:
 
 
 def compare(predicted: Mapping[Row, None], gold: Mapping[Row, None]) -> Outcome:
-    """Each result is an ordered set of rows: the keys of a dictionary."""
+    """Judges a result against the gold one. Each is an ordered set of rows: the keys of a dictionary."""
     return Outcome("correct" if predicted == gold else "wrong_rows", soft_f1=soft_f1(predicted, gold))
 
 
 class _Failure(Exception):
-    """Its arguments are those of an Outcome."""
+    """A query that failed. Its arguments are those of an Outcome."""
 
 
 @contextlib.contextmanager
@@ -161,7 +157,7 @@ def _judge(path: Path, limits: Limits, gold_sql: str, sql: str) -> dict[str, Any
 
 
 def _digest(path: Path, limits: Limits, sql: str) -> dict[str, Any]:
-    """Equal for results that execution accuracy calls equal."""
+    """A hash of the query's result, equal for results that execution accuracy calls equal."""
     with _guarded(path, limits) as connection:
         cursor = connection.cursor()
         rows, _ = _fetch(cursor, sql, limits.rows, limits.result_bytes)

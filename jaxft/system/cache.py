@@ -28,6 +28,6 @@ def digest(value: Any) -> str:
 
 
 def file_stamp(path: Path) -> tuple[str, int, int]:
-    """Changes when the file does, without reading it."""
+    """A file's path, size and time: a key that changes when the file does, without reading it."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns

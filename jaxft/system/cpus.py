@@ -14,8 +14,9 @@ def allowed_cpus() -> list[int]:
 
 
 def usable_cpus(sharers: int = 1) -> int:
-    """Within its affinity and its container's quota, which `sharers` processes split, and Slurm's allocation.
+    """Counts the CPUs that this process may keep busy.
 
+    The bounds are Slurm's allocation, and the affinity and container's quota that `sharers` processes split.
     Queries have a limit on the clock, so running more at once than this would make right ones time out.
     """
     count = len(allowed_cpus())

@@ -21,7 +21,7 @@ Place = Any
 
 COMMIT_MARKER = "commit_success.txt"
 """Orbax writes it once a checkpoint is whole."""
-_LAST = ("config.json", "adapter_config.json", COMMIT_MARKER)
+_COMPLETION_FILES = ("config.json", "adapter_config.json", COMMIT_MARKER)
 # How a mounted bucket (gcsfuse) refuses to rename a folder, by its version and flags; then a mount point.
 _CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EBUSY)
 
@@ -46,7 +46,7 @@ def is_bucket(place: Place) -> bool:
 
 
 def absolute(place: Place) -> Place:
-    """Use this and never `resolve`, which takes gs://name for a folder called `gs:` in the working one."""
+    """The absolute path. Use this and never `resolve`, which takes gs://name for a local folder `gs:`."""
     return place if is_bucket(place) else place.resolve()
 
 
@@ -55,7 +55,7 @@ def is_within(place: Place, folder: Place) -> bool:
 
 
 def children(folder: Place) -> list[Place]:
-    """Sorted, and none for an absent folder."""
+    """A folder's entries, sorted. An absent folder has none."""
     listed = sorted(folder.iterdir()) if folder.is_dir() else []
     # gcsfs lists the empty object that marks a folder as a child with the folder's own name.
     return [child for child in listed if child.name != folder.name or child.exists()]
@@ -85,10 +85,10 @@ def reaching(place: Place) -> Iterator[None]:
 
 
 def require_writable(folder: Place, setting: str) -> None:
-    """So that a command fails before its work and not after. The folder need not exist yet."""
+    """Checks a folder, which need not exist yet, so that a command fails before its work and not after."""
     if is_bucket(folder):
         with reaching(folder):
-            probe = _sibling(folder / "probe")
+            probe = _partial_sibling(folder / "probe")
             probe.write_bytes(b"")
             probe.unlink(missing_ok=True)
         return
@@ -116,7 +116,7 @@ def writing(place: Place) -> Iterator[None]:
         ) from error
 
 
-def _sibling(path: Path) -> Path:
+def _partial_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
@@ -126,7 +126,7 @@ def write_bytes(path: Place, data: bytes) -> None:
             path.write_bytes(data)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = _sibling(path)
+        partial = _partial_sibling(path)
         try:
             partial.write_bytes(data)
             partial.replace(path)
@@ -161,9 +161,9 @@ def remove(place: Place) -> None:
 
 
 def copy(source: Place, target: Place) -> None:
-    """A file or a folder. What says that a folder is whole, its config or commit marker, goes last."""
+    """Copies a file or a folder. What says that a folder is whole, its config or commit marker, goes last."""
     if source.is_dir():
-        for child in sorted(children(source), key=lambda child: child.name in _LAST):
+        for child in sorted(children(source), key=lambda child: child.name in _COMPLETION_FILES):
             copy(child, target / child.name)
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -172,7 +172,7 @@ def copy(source: Place, target: Place) -> None:
 
 
 def move_folder(source: Place, target: Place) -> None:
-    """Where folders cannot be renamed, it copies. One of the two is whole at every moment."""
+    """Renames a folder, or copies it where that cannot be done. One of the two is whole at every moment."""
     try:
         if not is_bucket(source):
             source.rename(target)
@@ -186,14 +186,14 @@ def move_folder(source: Place, target: Place) -> None:
 
 
 def _empty(folder: Place) -> None:
-    """What says that the folder is whole goes first."""
-    for child in sorted(children(folder), key=lambda child: child.name not in _LAST):
+    """Deletes a folder's contents, starting with the files that say that it is whole."""
+    for child in sorted(children(folder), key=lambda child: child.name not in _COMPLETION_FILES):
         remove(child)
 
 
 @contextlib.contextmanager
 def local_folder(place: Place) -> Iterator[Path]:
-    """For code that writes ordinary files. What it wrote is added to `place`."""
+    """Yields a folder on disk, for code that writes ordinary files. What it wrote is added to `place`."""
     if not is_bucket(place):
         yield place
         return
@@ -216,7 +216,7 @@ def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
     with writing(path):
         for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")) if replace else ():
             remove(abandoned)
-        staging = _sibling(path)
+        staging = _partial_sibling(path)
         staging.mkdir(parents=True)
         try:
             yield staging
@@ -236,7 +236,7 @@ def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
 
 
 def _rename_over(staging: Path, path: Path, replace: bool) -> None:
-    old = _sibling(path)
+    old = _partial_sibling(path)
     if replace and path.exists():
         path.rename(old)
     try:

@@ -70,7 +70,10 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
 
 def quiet_libraries() -> None:
-    """Call before transformers is imported or a device is used. The user's own settings win."""
+    """Turns down other libraries' logging. The user's own settings win.
+
+    Call it before transformers is imported or a device is used.
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
