@@ -1,4 +1,4 @@
-"""The attention backends, and the way from `model.attention` to a kernel that is known to work here."""
+"""The attention backends, and how `model.attention` becomes a kernel that is known to work here."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Backend:
 
     platform: str
     load: Callable[[Any, Heads], Kernel]
-    """Imports the kernel only now, so that a jax without one backend still runs the others."""
+    """Imports the kernel when called, so that a jax without one backend still runs the others."""
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
 
 
@@ -49,7 +49,7 @@ def load_kernel(backend: str, device: Any, heads: Heads) -> Kernel:
 
 
 def planned_kernel(name: str, device: Any, heads: Heads) -> Kernel:
-    """What `choose_kernel` gives if the check passes, for a device that is only compiled for."""
+    """The kernel that `choose_kernel` gives if its check passes, for a device that is only compiled for."""
     return _unchecked(name, device, heads)[1]
 
 
@@ -72,7 +72,7 @@ def _give_up(name: str, failure: str) -> None:
 
 
 def choose_kernel(name: str, device: Any, heads: Heads) -> Kernel:
-    """`auto` falls back to xla and says why. A named backend raises instead."""
+    """Loads and checks a kernel. On failure `auto` falls back to xla and says why; a named one raises."""
     backend, kernel = _unchecked(name, device, heads)
     if backend == "xla":
         return kernel
@@ -100,7 +100,7 @@ def _backend(name: str, device: Any, heads: Heads) -> tuple[str, str | None]:
 
 
 def _obstacle(backend: str, device: Any, heads: Heads) -> str | None:
-    """Why the backend does not apply, if it does not."""
+    """Why the backend cannot run these heads on this device, or None if it can."""
     platform, dtypes = BACKENDS[backend].platform, BACKENDS[backend].dtypes
     if device.platform not in (platform, "cpu"):
         return f"needs a {platform.upper()}, and the device is {device.device_kind}"

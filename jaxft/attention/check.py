@@ -16,7 +16,7 @@ from jaxft.errors import first_line
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
-"""For `relative_error`. A 16-bit type gets five of its rounding steps."""
+"""The largest `relative_error` that passes. A 16-bit type gets five of its rounding steps."""
 
 # No multiple of a block, and long enough that blocks of 512 come full, partly masked and empty.
 _KEYS, _OFFSET = 1700, 70
@@ -24,7 +24,7 @@ _KEYS, _OFFSET = 1700, 70
 
 @dataclasses.dataclass(frozen=True)
 class Heads:
-    """What a model asks of a kernel."""
+    """The attention heads that a kernel must handle. `per_group` query heads share one key-value head."""
 
     per_group: int
     size: int
@@ -33,7 +33,7 @@ class Heads:
 
 
 def tree_row(trees: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """`visible_until` and positions, cut or padded to `length`.
+    """Builds one row's `visible_until` and positions, each cut or padded to [length].
 
     Each tree is the length of a prefix, followed by the lengths of the branches that share it.
     """
@@ -45,8 +45,8 @@ def tree_row(trees: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, n
         for branch in branches:
             until += [len(until) + branch] * branch
             positions += range(prefix, prefix + branch)
-    cut, kept = (np.array((values + [0] * length)[:length], np.int32) for values in (until, positions))
-    return np.minimum(cut, length), kept
+    padded = np.array([(values + [0] * length)[:length] for values in (until, positions)], np.int32)
+    return np.minimum(padded[0], length), padded[1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -58,7 +58,7 @@ def values_and_gradients(
 
 
 def relative_error(found: Any, expected: Any) -> float:
-    """The worst distance between two vectors of a head, relative to the expected one's length.
+    """The largest distance between matching vectors [..., D], relative to the expected one's length.
 
     The typical length is added, since a short vector can be the small difference of long ones.
     """
@@ -68,7 +68,7 @@ def relative_error(found: Any, expected: Any) -> float:
 
 
 def find_fault(kernel: Kernel, device: Any, heads: Heads) -> str | None:
-    """Why the kernel cannot be trusted, if it cannot. One row has trees and one has none."""
+    """Runs the kernel and xla on a row with trees and one without. Says what went wrong, or gives None."""
     rows = tree_row([(600, 70, 3, 440), (150, 200, 90)], _KEYS), tree_row([(1100,), (1,), (380,)], _KEYS)
     until, positions = np.stack(rows, axis=1)
     # A window as long as the row would go untested.

@@ -19,7 +19,10 @@ SAVED = "attention"
 
 
 class Kernel(Protocol):
-    """Works on one device's share. Scores are scaled by 1 / sqrt(D); a query that sees nothing gives 0."""
+    """Attention on one device's share of the arrays, with the shapes of `attend`.
+
+    Scores are scaled by 1 / sqrt(D); a query that sees nothing gives 0.
+    """
 
     def forward(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
@@ -45,7 +48,7 @@ def xla_kernel(platform: str) -> Kernel:
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, kernel: Kernel, mesh: Mesh
 ) -> jax.Array:
-    """[R, Q, H, D] from query [R, Q, H, D], and key and value [R, K, G, D]."""
+    """Attention over the mesh: query [R, Q, H, D], and key and value [R, K, G, D], give [R, Q, H, D]."""
     devices = sharding.shard_count(mesh, "heads")
     if query.shape[2] % devices == 0 and key.shape[2] % devices:
         # Devices that split a group's query heads each get a copy of its keys and values.

@@ -15,7 +15,7 @@ FULL, PARTIAL, EMPTY = range(3)
 """The kinds of a pair of blocks: computed without the mask, with it, or not at all."""
 
 Driver = Callable[[Sweep, Any, Any, jax.Array, Sequence[jax.ShapeDtypeStruct]], Sequence[jax.Array]]
-"""`(sweep, own side, other side, kinds [R, own blocks, other blocks], the results' shapes)` to results.
+"""Runs a sweep, given `(sweep, own side, other side, kinds [R, own blocks, other blocks], result shapes)`.
 
 The sides are a `Queries` and a `Keys` in whole blocks. Arrays are told apart by their rank: vectors are
 [R, T, heads, D], values per head [R, heads, T], and values per token [R, T].
@@ -32,7 +32,7 @@ class Blocks(NamedTuple):
 def forward(
     driver: Driver, blocks: Blocks, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
 ) -> tuple[jax.Array, jax.Array]:
-    """The output [R, Q, H, D] and the base-2 log-sum-exp [R, H, Q]."""
+    """Runs the forward sweep. Returns the output [R, Q, H, D] and the base-2 log-sum-exp [R, H, Q]."""
     rows, count, heads, size = query.shape
     queries, keys, mask = in_whole_blocks(max(blocks), query, key, value, mask)
     shapes = _like(queries.query), jax.ShapeDtypeStruct((rows, heads, queries.query.shape[1]), jnp.float32)
@@ -52,6 +52,7 @@ def backward(
     log_sum: jax.Array,
     d_output: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Runs two sweeps, and returns the gradients of query [R, Q, H, D], key and value [R, K, G, D]."""
     queries, keys, mask = in_whole_blocks(max(blocks), query, key, value, mask)
     padding, scale = queries.query.shape[1] - query.shape[1], query.shape[-1] ** -0.5
     delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
@@ -70,7 +71,7 @@ def backward(
 def in_whole_blocks(
     block: int, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
 ) -> tuple[Queries, Keys, Mask]:
-    """Pads both sides, and gives each token what the mask rule needs."""
+    """Pads queries and keys to multiples of `block`, and gives each token what the mask rule needs."""
     query_padding, key_padding = -query.shape[1] % block, -key.shape[1] % block
     mask = mask.padded(query_padding, key_padding)
     query = pad_axis(query, 1, query_padding)
@@ -82,7 +83,7 @@ def in_whole_blocks(
 
 
 class HeadPairing:
-    """A query head meets the key head of its group, and a key head each query head of its group in turn."""
+    """Which heads meet: a query head its group's key head, and a key head each of its query heads in turn."""
 
     def __init__(self, own: Any, other: Any) -> None:
         self.own_heads, other_heads = own[0].shape[2], other[0].shape[2]

@@ -25,11 +25,11 @@ class Mask:
     query_offset: jax.Array | int = 0
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def query_positions(self, count: int) -> jax.Array:
+    def query_positions(self, count: int) -> jax.Array:  # [R, count]
         return jax.lax.dynamic_slice_in_dim(self.positions, self.query_offset, count, axis=-1)
 
     def padded(self, queries: int, keys: int) -> "Mask":
-        """For arrays that have grown by `queries` and `keys` entries of padding, to fill their last blocks.
+        """The mask for arrays padded by `queries` and `keys` entries, to fill their last blocks.
 
         The mask grows by both, so that the padded queries still lie inside it.
         """
@@ -49,13 +49,13 @@ def sees(
     visible_until: jax.Array,
     window: int | None,
 ) -> jax.Array:
-    """The rule itself. Arguments broadcast against each other."""
+    """Whether a query sees a key, by the rule in `Mask`. Arguments broadcast against each other."""
     visible = (key_index <= query_index) & (query_index < visible_until)
     return visible if window is None else visible & (query_position - key_position < window)
 
 
 def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block: int) -> jax.Array:
-    """[R, queries / query_block, keys / key_block]: the pairs of blocks that hold a visible pair."""
+    """Which pairs of blocks hold a query that sees a key: [R, queries / query_block, keys / key_block]."""
     index, until = jnp.arange(keys), mask.visible_until[:, :keys]
     until = jnp.where(until > index, until, 0)
     first_query = (mask.query_offset + jnp.arange(0, queries, query_block))[:, None]
@@ -75,7 +75,7 @@ def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block
 
 
 def full_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block: int) -> jax.Array:
-    """Shaped like `live_blocks`: the pairs of blocks in which every query sees every key."""
+    """Which pairs of blocks need no mask, as every query sees every key. Shaped like `live_blocks`."""
     first_query = (mask.query_offset + jnp.arange(0, queries, query_block))[:, None]
     last_key = jnp.arange(key_block - 1, keys, key_block)
     all_seen_until = _blocks(mask.visible_until[:, :keys], key_block).min(-1)
@@ -92,5 +92,5 @@ def _blocks(array: jax.Array, size: int) -> jax.Array:
 
 
 def block_lists(live: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Along the last axis: the indices of the live blocks, in order and first, and how many there are."""
+    """Lists block indices along the last axis, the live ones first and in order, and counts the live."""
     return jnp.argsort(~live, axis=-1, stable=True).astype(jnp.int32), live.sum(-1, dtype=jnp.int32)

@@ -42,7 +42,7 @@ class GpuKernel:
 
 
 def gpu_kernel(head_size: int, dtype: Any, generation: int, interpret: bool = False) -> GpuKernel:
-    """Tilings that fit the shared memory of this major compute capability. Size 128 was tuned on Hopper."""
+    """A kernel tiled to fit this major compute capability's shared memory. Size 128 was tuned on Hopper."""
     size = _padded_size(head_size)
     # Generations 9 and 10 give a block 227 kB. Some members of the others give it only 99 kB.
     stages = 3 if generation in (9, 10) else 2
@@ -59,7 +59,7 @@ def gpu_kernel(head_size: int, dtype: Any, generation: int, interpret: bool = Fa
 
 
 def _padded_size(head_size: int) -> int:
-    """Triton's blocks are powers of two, and its matrix products at least 16 wide."""
+    """The head size for Triton, whose blocks are powers of two and matrix products at least 16 wide."""
     return max(pl.next_power_of_2(head_size), 16)
 
 
@@ -72,7 +72,7 @@ def _drive(
     kinds: jax.Array,
     shapes: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
-    """One program for each own block, query head and row. It loops over a list of the blocks that it meets.
+    """The GPU's `Driver`. A program for each own block, query head and row loops over the blocks it meets.
 
     So a key head's gradient comes in parts. With one program for all of them, most of the GPU would idle.
     """
@@ -107,7 +107,7 @@ def _drive(
 
 
 def _exp2(array: jax.Array) -> jax.Array:
-    """The bare instruction. `jnp.exp2` adds steps to keep results below 1e-38, which weigh nothing here."""
+    """2 ** x as one instruction. `jnp.exp2` adds steps to keep results below 1e-38, which weigh nothing."""
     shape = jax.ShapeDtypeStruct(array.shape, array.dtype)
     return triton.elementwise_inline_asm(
         "ex2.approx.ftz.f32 $0, $1;", args=[array], constraints="=f,f", pack=1, result_shape_dtypes=[shape]

@@ -47,16 +47,14 @@ class TpuKernel:
     ) -> Any:
         block = min(self.block, pl.cdiv(query.shape[1], _LANES) * _LANES)
         for_chains = functools.partial(for_chains, block, self.interpret)
-        for_trees = functools.partial(
-            for_trees, functools.partial(_drive, block, self.interpret), Blocks(block, block)
-        )
+        driver = functools.partial(_drive, block, self.interpret)
+        for_trees = functools.partial(for_trees, driver, Blocks(block, block))
 
         def one_row(arrays: tuple[jax.Array, ...]) -> Any:
             query, key, value, until, positions, *rest = (array[None] for array in arrays)
             row = dataclasses.replace(mask, visible_until=until, positions=positions)
-            results = jax.lax.cond(
-                splash.can_express(row), for_chains, for_trees, query, key, value, row, *rest
-            )
+            only_chains = splash.can_express(row)
+            results = jax.lax.cond(only_chains, for_chains, for_trees, query, key, value, row, *rest)
             return tuple(result[0] for result in results)
 
         return jax.lax.map(one_row, (query, key, value, mask.visible_until, mask.positions, *rest))
@@ -71,7 +69,7 @@ def _drive(
     kinds: jax.Array,
     shapes: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
-    """For one row. The grid is as long as the list of live pairs, so an empty one takes not even a step."""
+    """The TPU's `Driver`, for one row. The grid lists only live pairs, so an empty one takes no step."""
     pairing = flash.HeadPairing(own, other)
     steps, count = _list_steps(kinds[0])
 
@@ -111,14 +109,14 @@ def _drive(
 
 
 def _heads_first(is_own: bool, array: jax.Array) -> jax.Array:
-    """[heads, T, D] for vectors. Single values become columns on the own side, and rows on the other."""
+    """Lays vectors out as [heads, T, D], and single values as columns (own side) or rows (other side)."""
     if array.ndim == 4:
         return array[0].swapaxes(0, 1)
     return jnp.expand_dims(array.reshape(-1, array.shape[-1]), 2 if is_own else 1)
 
 
 def _list_steps(kinds: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The steps, by own block, with the last repeated to fill the array; and how many there are."""
+    """The grid's steps, sorted by own block and padded by repeating the last; and how many there are."""
     own, other = jnp.indices(kinds.shape, jnp.int32)
     live = kinds != flash.EMPTY
     # A block that meets nothing still needs a step, to write its zeros.

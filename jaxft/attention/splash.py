@@ -32,7 +32,7 @@ def can_express(mask: Mask) -> jax.Array:
 def forward(
     block: int, interpret: Any, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
 ) -> tuple[jax.Array, jax.Array]:
-    """The output [1, Q, H, D] and the natural log-sum-exp [1, H, Q]."""
+    """Splash's forward pass. Returns the output [1, Q, H, D] and the natural log-sum-exp [1, H, Q]."""
     row, count = _Row(block, interpret, query, key, value, mask), query.shape[1]
     with jax.default_matmul_precision(precision(query.dtype)):
         output, (log_sum,) = stock._splash_attention_forward(
@@ -65,7 +65,7 @@ def backward(
 
 
 class _Row:
-    """A row in splash's terms."""
+    """One row's arrays and mask, as the inputs, options and block tables that splash takes."""
 
     def __init__(
         self, block: int, interpret: Any, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
@@ -100,24 +100,19 @@ class _Row:
         }
 
     def tables(self, along: int) -> MaskInfo:
-        """For a pass whose inner loop runs along this axis of [query blocks, key blocks]."""
+        """The block tables of a pass whose inner loop runs along this axis of [query blocks, key blocks]."""
         length = self.live.shape[along]
         place = jax.lax.broadcasted_iota(jnp.int32, self.live.shape, along)
         # A skipped step names the next live block, so that it is fetched early and nothing else is.
         coming = jax.lax.cummin(jnp.where(self.live, place, length), axis=along, reverse=True)
         fetched = jnp.where(coming < length, coming, self.live.argmax(along, keepdims=True))
-        tables: Any = (
-            fetched[None].astype(jnp.int16),
-            None,
-            self.live[None].astype(jnp.int8),
-            None,
-            self.indices,
-        )
+        data_next, block_mask = fetched[None].astype(jnp.int16), self.live[None].astype(jnp.int8)
+        tables: Any = data_next, None, block_mask, None, self.indices
         return MaskInfo(*tables)
 
 
 def _scaled(array: jax.Array) -> jax.Array:
-    """Splash takes no scale."""
+    """Divides [..., D] by sqrt(D), since splash takes no scale."""
     return (array.astype(jnp.float32) * array.shape[-1] ** -0.5).astype(array.dtype)
 
 

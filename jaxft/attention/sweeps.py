@@ -45,15 +45,15 @@ class Sweep(abc.ABC):
 
     @abc.abstractmethod
     def start(self, tokens: int, size: int) -> Arrays:
-        """The float32 sums of a block, before any other is added."""
+        """The float32 running sums of an own block, before any other block is added."""
 
     @abc.abstractmethod
     def add(self, sums: Arrays, own: Any, other: Any, masked: bool) -> Arrays:
-        """`masked` is False where every query sees every key."""
+        """Adds one block of the other side to the sums. `masked` is False if every query sees every key."""
 
     @abc.abstractmethod
     def finish(self, sums: Arrays) -> Arrays:
-        """The block's results."""
+        """Turns the sums into the own block's results: [B, D] for vectors, and [B, 1] for the rest."""
 
     @property
     def factor(self) -> float:
@@ -70,7 +70,7 @@ class Sweep(abc.ABC):
 
 
 class Output(Sweep):
-    """Online softmax. Gives the output and the log-sum-exp."""
+    """The forward sweep: an online softmax that gives the output and the log-sum-exp."""
 
     def start(self, tokens: int, size: int) -> Arrays:
         # The peak starts above MASKED, so that masked scores weigh 0 even when nothing else is seen.
@@ -107,7 +107,10 @@ class QueryGradient(Sweep):
 
 
 class KeyGradients(Sweep):
-    """Apart from the queries' sweep, so that no two blocks add to one result and a run is repeatable."""
+    """The sweep for key and value gradients.
+
+    It is apart from the queries' sweep, so that no two blocks add to one result and a run is repeatable.
+    """
 
     def start(self, tokens: int, size: int) -> Arrays:
         return _zeros(tokens, size), _zeros(tokens, size)
@@ -122,7 +125,7 @@ class KeyGradients(Sweep):
 
 
 def precision(dtype: Any) -> str:
-    """Accelerators round float32 operands unless told not to, and a TPU refuses `highest` for others."""
+    # Accelerators round float32 operands unless told not to, and a TPU refuses `highest` for other types.
     return "highest" if dtype == jnp.float32 else "default"
 
 

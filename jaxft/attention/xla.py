@@ -17,7 +17,7 @@ _dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type
 
 @dataclasses.dataclass(frozen=True)
 class XlaKernel:
-    """The query heads of a group are folded into the block, so keys are never repeated."""
+    """The `Kernel` for any device. A group's query heads share a block, so keys are never repeated."""
 
     block: int
 
@@ -118,7 +118,7 @@ class _Queries:
 
 
 class _Layout:
-    """Cuts arrays into blocks, and joins them again."""
+    """Cuts [R, T, heads, D] arrays into the blocks of `_Queries` and `_Keys`, and joins them again."""
 
     def __init__(self, block: int, query: jax.Array, key: jax.Array, mask: Mask) -> None:
         self.rows, self.query_count, self.heads, size = query.shape
@@ -140,9 +140,8 @@ class _Layout:
         return heads.reshape(self.rows, -1, self.heads, size)[:, : self.query_count]
 
     def join_keys(self, blocks: jax.Array) -> jax.Array:
-        return blocks.swapaxes(2, 3).reshape(self.rows, -1, self.groups, blocks.shape[-1])[
-            :, : self.key_count
-        ]
+        padded = blocks.swapaxes(2, 3).reshape(self.rows, -1, self.groups, blocks.shape[-1])
+        return padded[:, : self.key_count]
 
     def _cut(self, array: jax.Array) -> jax.Array:
         return array.reshape(self.rows, -1, self.block, *array.shape[2:])
@@ -158,12 +157,11 @@ class _Layout:
         live = live_blocks(self.mask, count, self.key_count + self.key_padding, self.block, self.block)
         indices = jnp.broadcast_to(self.mask.query_offset + jnp.arange(count), (self.rows, count))
         positions = self.mask.query_positions(count)
-        return _Queries(
-            self.split_queries(query), self._cut(indices), self._cut(positions), *block_lists(live)
-        )
+        blocks = self.split_queries(query)
+        return _Queries(blocks, self._cut(indices), self._cut(positions), *block_lists(live))
 
     def scores(self, queries: _Queries, keys: _Keys, index: jax.Array) -> jax.Array:
-        """[G, H / G * block, block], for one block of each."""
+        """The masked scores [G, H / G * block, block] of one block of queries against key block `index`."""
         visible = sees(
             queries.indices[:, None],
             queries.positions[:, None],

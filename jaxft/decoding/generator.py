@@ -21,7 +21,8 @@ from jaxft.devices import sharding
 from jaxft.models.base import Weights
 
 Prompts = Sequence[Sequence[int]]
-Advance = Callable[[int], Any]
+Answers = list[list[list[int]]]  # Token ids, by prompt and then by sample
+Advance = Callable[[int], Any]  # Reports that this many more prompts are answered
 
 _MOST_PROMPTS = 64
 _MOST_SLOTS = 128
@@ -48,21 +49,21 @@ class BaseGenerator(abc.ABC):
     def __call__(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> list[list[int]]:
-        """Each prompt's first sample."""
+        """Generates one answer for each prompt: the first of its samples."""
         return [samples[0] for samples in self.sample(weights, prompts, advance, prefix)]
 
     @abc.abstractmethod
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
-    ) -> list[list[list[int]]]:
-        """Each prompt's answers under the tuned prefix of this index, without their stop tokens."""
+    ) -> Answers:
+        """Generates each prompt's answers, without stop tokens. `prefix` is the index of a tuned prefix."""
 
     def _until_stop(self, ids: Sequence[int]) -> list[int]:
         return list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
 
 
 class Generator(BaseGenerator):
-    """For decoders. All samples of a prompt go on from one prefill."""
+    """Generates with a decoder-only model. All samples of a prompt go on from one prefill."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +71,7 @@ class Generator(BaseGenerator):
 
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
-    ) -> list[list[list[int]]]:
+    ) -> Answers:
         weights = self._residence.place(weights)
         answers, rope = self._continue(weights, prompts, advance, prefix), self.model.spec.rope
         if not rope.restarts_decoding:
@@ -84,14 +85,11 @@ class Generator(BaseGenerator):
         ]
         longer = [[*prompts[index], *answers[index][number][: kept[index]]] for index, number in again]
         for (index, number), rest in zip(again, self._continue(weights, longer, ignore, prefix), strict=True):
-            answers[index][number] = (answers[index][number][: kept[index]] + rest[number])[
-                : self.max_new_tokens
-            ]
+            joined = answers[index][number][: kept[index]] + rest[number]
+            answers[index][number] = joined[: self.max_new_tokens]
         return answers
 
-    def _continue(
-        self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int
-    ) -> list[list[list[int]]]:
+    def _continue(self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int) -> Answers:
         mesh, longest = self.model.runtime.mesh, max(map(len, prompts), default=0)
         by_length = self.model.spec.rope.depends_on_length(longest + self.model.prefix_length)
         tree_size = 1 if by_length else min(self.packing.tree_size, _MOST_PROMPTS)
@@ -100,7 +98,7 @@ class Generator(BaseGenerator):
         rows, length = plan_once(sequences, packing)
         most = max((sum(map(len, row)) for row in rows), default=0)
         at_once = sharding.shard_count(mesh, "row")
-        answers: list[list[list[int]]] = [[] for _ in prompts]
+        answers: Answers = [[] for _ in prompts]
         for first in range(0, len(rows), at_once):
             batch, ends = pack(sequences, rows[first : first + at_once], length, at_once)
             batch.prefix_index[:] = prefix
@@ -118,17 +116,18 @@ class Generator(BaseGenerator):
     def _decode(
         self, weights: Weights, batch: Batch, last_tokens: jax.Array, numbers: jax.Array
     ) -> jax.Array:
-        """Tokens [R, prompts, samples, N], given the index of each prompt's last token, or -1 for none."""
+        """Generates tokens [R, prompts, samples, N].
+
+        `last_tokens` [R, prompts] has the index of each prompt's last token, or -1 for no prompt.
+        """
         model, limit, count = self.model.bind(weights), self.max_new_tokens, self.sampling.samples
         hidden, prompts = model(batch.tokens, batch.positions, batch.visible_until, None, batch.prefix_index)
-        loop = DecodeLoop(
-            model, model.mask(batch.positions, batch.visible_until), self.sampling, self.stop_tokens
-        )
+        mask = model.mask(batch.positions, batch.visible_until)
+        loop = DecodeLoop(model, mask, self.sampling, self.stop_tokens)
         # Samples are decoded side by side as far as the slots allow, and then in turns.
         rows, most = last_tokens.shape
-        together = max(
-            n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * most <= _MOST_SLOTS)
-        )
+        divisors = (n for n in range(1, count + 1) if count % n == 0)
+        together = max(n for n in divisors if n == 1 or n * most <= _MOST_SLOTS)
         last_tokens, numbers = (jnp.repeat(array, together, axis=1) for array in (last_tokens, numbers))
         unused, last_tokens = last_tokens < 0, jnp.maximum(last_tokens, 0)
         last_states = jnp.take_along_axis(hidden, last_tokens[:, :, None], axis=1)

@@ -26,7 +26,7 @@ class Residence:
         self._fits: bool | None = None
 
     def place(self, weights: Weights) -> Weights:
-        """The weights to decode with. Every host must call it."""
+        """The weights to decode with: a gathered copy if it fits, or else these. Every host must call it."""
         if sharding.shard_count(self._mesh, "width") == 1:
             return weights
         if self._fits is None:  # Decided once, since each answer has a compiled program of its own.
@@ -59,7 +59,7 @@ class Residence:
 
 
 def free_bytes(device: Any) -> int:
-    """A CPU keeps no count, so there it is the device's part of the machine's memory."""
+    """A device's free memory. A CPU keeps no count, so there it is its part of the machine's memory."""
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()

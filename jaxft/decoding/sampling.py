@@ -11,7 +11,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """The default is greedy."""
+    """How the next token is chosen. The default is greedy."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -21,7 +21,7 @@ class Sampling:
     def choose(
         self, logits: jax.Array, prompts: jax.Array, samples: jax.Array, step: jax.Array | int
     ) -> jax.Array:
-        """[R, S] from [R, S, V], given each slot's `prompt_number` and which of its samples it is.
+        """Picks tokens [R, S] from logits [R, S, V], given each slot's `prompt_number` and sample number.
 
         Those, the step and the seed fix the draw, so it does not depend on the batch or the mesh.
         """
@@ -41,11 +41,12 @@ class Sampling:
 
 
 def prompt_number(ids: Sequence[int]) -> int:
+    """A hash of the prompt that fits an int32, to key its random draws."""
     return zlib.crc32(np.asarray(ids, "<i4").tobytes()) >> 1
 
 
 def nucleus(probabilities: jax.Array, mass: float) -> jax.Array:
-    """The fewest likeliest tokens that hold `mass`. A threshold found bit by bit spares a sort."""
+    """Marks the fewest likeliest tokens of [..., V] that hold `mass`. A bitwise search spares a sort."""
     bits = jax.lax.bitcast_convert_type(probabilities, jnp.int32)  # They order as the numbers do.
 
     def try_bit(turn: jax.Array, threshold: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxft.decoding.generator import Advance, BaseGenerator, Prompts, ignore
+from jaxft.decoding.generator import Advance, Answers, BaseGenerator, Prompts, ignore
 from jaxft.decoding.sampling import prompt_number
 from jaxft.devices import sharding
 from jaxft.models.base import Weights
@@ -23,13 +23,12 @@ class Seq2SeqGenerator(BaseGenerator):
         super().__post_init__()
         self.slots = max(self.beams, self.sampling.samples)
         self._start = jax.jit(self._encode)
-        self._next = jax.jit(
-            self._step, donate_argnums=2, out_shardings=(sharding.replicated(self.model.runtime.mesh), None)
-        )
+        replicated = sharding.replicated(self.model.runtime.mesh)
+        self._next = jax.jit(self._step, donate_argnums=2, out_shardings=(replicated, None))
 
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
-    ) -> list[list[list[int]]]:
+    ) -> Answers:
         weights = self._residence.place(weights)
         mesh, longest = self.model.runtime.mesh, max(map(len, prompts), default=0)
         shards = sharding.shard_count(mesh, "row")
@@ -46,10 +45,8 @@ class Seq2SeqGenerator(BaseGenerator):
             advance(len(some))
         return [[self._until_stop(ids) for ids in samples] for samples in answers]
 
-    def _answer(
-        self, weights: Weights, source: Any, cache: Any, numbers: np.ndarray, count: int
-    ) -> list[Any]:
-        """For the first `count` rows."""
+    def _answer(self, weights: Weights, source: Any, cache: Any, numbers: np.ndarray, count: int) -> Answers:
+        """Decodes the answers of the first `count` rows. `numbers` [R, S] has each slot's `prompt_number`."""
         last = np.full_like(numbers, self.model.spec.start_token)
         parents = np.indices(numbers.shape, np.int32)[1]
         searches = [Beams(self.beams, self.stop_tokens, self.max_new_tokens) for _ in range(count)]
@@ -66,27 +63,22 @@ class Seq2SeqGenerator(BaseGenerator):
                 is_done |= np.isin(last[:count], self.stop_tokens)
             if is_done.all():
                 break
-        return (
-            [[search.best()] for search in searches]
-            if self.beams > 1
-            else np.stack(chosen, 2)[:count].tolist()
-        )
+        if self.beams > 1:
+            return [[search.best()] for search in searches]
+        return np.stack(chosen, 2)[:count].tolist()
 
     def _encode(self, weights: Weights, tokens: jax.Array, is_source: jax.Array, prefix: jax.Array) -> Any:
-        """What each layer reads of the source, and keys and values [L, R, S, P + N, H, D] for the answers."""
+        """Encodes sources [R, T]. Gives what each layer reads of them, and a cache [L, R, S, P + N, H, D]."""
         model, spec = self.model.bind(weights), self.model.spec
         encoded = model.encode(tokens, is_source)
         source = jax.lax.map(lambda block: block.cross.keys_values(encoded, None), model.layers)
         length = model.prefix_length + self.max_new_tokens
-        empty = jnp.zeros(
-            (spec.layers, len(tokens), self.slots, length, spec.heads, spec.head_size), encoded.dtype
-        )
+        shape = spec.layers, len(tokens), self.slots, length, spec.heads, spec.head_size
+        empty = jnp.zeros(shape, encoded.dtype)
         cache = empty, empty
         if model.prefix:
-            cache = jax.tree.map(
-                lambda own: empty.at[:, :, :, : model.prefix_length].set(own[:, :, None]),
-                model.prefix_keys_values(prefix),
-            )
+            front = empty.at[:, :, :, : model.prefix_length]
+            cache = jax.tree.map(lambda own: front.set(own[:, :, None]), model.prefix_keys_values(prefix))
         return (source, masked(is_source[:, None] > 0)), self._placed(cache)
 
     def _placed(self, cache: Any) -> Any:
@@ -110,9 +102,8 @@ class Seq2SeqGenerator(BaseGenerator):
         def layer(hidden: jax.Array, sliced: tuple[Layer, Any]) -> tuple[jax.Array, Any]:
             block, (read, earlier) = sliced
             if self.beams > 1:
-                earlier = jax.tree.map(
-                    jax.vmap(lambda array, order: array[order]), earlier, (parents, parents)
-                )
+                reorder = jax.vmap(lambda array, order: array[order])
+                earlier = jax.tree.map(reorder, earlier, (parents, parents))
 
             def appended(own: Any) -> Any:
                 return jax.tree.map(lambda array, new: array.at[:, :, position].set(new), earlier, own)
@@ -143,7 +134,7 @@ class Beams:
         self.is_done = False
 
     def extend(self, log_probabilities: np.ndarray, tokens: np.ndarray) -> tuple[list[int], list[int]]:
-        """From each beam's likeliest tokens, [beams, candidates], to the new beams' parents and tokens."""
+        """Takes one step, from each beam's likeliest tokens [beams, candidates]. Gives parents and tokens."""
         totals, length = self.scores[:, None] + log_probabilities, len(self.running[0]) + 1
         going_on: list[tuple[float, int, int]] = []
         for rank, flat in enumerate(np.argsort(-totals, axis=None, kind="stable")):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxft.attention.mask import Mask, sees
 from jaxft.attention.xla import MASKED
@@ -23,7 +24,7 @@ _FEWEST_TO_HALVE = 24
 
 
 class Cache(NamedTuple):
-    """N is the number of tokens that a slot may generate."""
+    """The keys and values of the prompts and of each slot's own tokens, of which it may generate N."""
 
     prompt_key: jax.Array  # [L, R, G, K, D]
     prompt_value: jax.Array
@@ -31,9 +32,7 @@ class Cache(NamedTuple):
     own_value: jax.Array
 
     @classmethod
-    def after_prefill(
-        cls, prompts: KeysValues, slots: int, new_tokens: int, mesh: jax.sharding.Mesh
-    ) -> "Cache":
+    def after_prefill(cls, prompts: KeysValues, slots: int, new_tokens: int, mesh: Mesh) -> "Cache":
         axes = None, "row", "heads", "token", None
         key, value = (sharding.constrain(array.swapaxes(2, 3), mesh, *axes) for array in prompts)
         empty = jnp.zeros((*key.shape[:3], slots, new_tokens, key.shape[-1]), key.dtype)
@@ -63,7 +62,7 @@ def attend_cached(
     key: jax.Array,
     value: jax.Array,
 ) -> jax.Array:
-    """One token for each slot, over one layer's cache and itself. The masks are [R, S, K] and [N]."""
+    """Attends from query [R, S, H, D] to one layer's cache and itself. The masks are [R, S, K] and [N]."""
     rows, slots, groups, size = key.shape
     grouped = query.reshape(rows, slots, groups, -1, size).swapaxes(1, 2)
     key, value = (array.swapaxes(1, 2)[:, :, :, None] for array in (key, value))
@@ -111,7 +110,7 @@ class DecodeLoop:
         return slots._replace(done=done, tokens=slots.tokens.at[:, :, index].set(chosen))
 
     def finish(self, index: jax.Array, slots: Slots, cache: Cache) -> jax.Array:
-        """All tokens, from those up to `index`. Once half of the slots are done, the rest go on alone."""
+        """Decodes the tokens [R, S, N] after `index`. Once half the slots are done, the rest go on alone."""
         rows, count, limit = slots.tokens.shape
         halves = count >= _FEWEST_TO_HALVE and sharding.platform(self.model.runtime.mesh) == "cpu"
         kept = -(-count // 2) if halves else 0
@@ -119,9 +118,8 @@ class DecodeLoop:
         def goes_on(state: tuple[Any, ...]) -> jax.Array:
             return (state[0] < limit - 1) & ((~state[1].done).sum(1).max() > kept)
 
-        index, slots, cache = jax.lax.while_loop(
-            goes_on, lambda state: self._step(*state), (index, slots, cache)
-        )
+        start = index, slots, cache
+        index, slots, cache = jax.lax.while_loop(goes_on, lambda state: self._step(*state), start)
         if not kept:
             return slots.tokens
         order = jnp.argsort(slots.done, axis=1)[:, :kept]
@@ -143,7 +141,6 @@ class DecodeLoop:
         )
         age = index - jnp.arange(limit)
         attend = functools.partial(attend_cached, sees_prompt, (age > 0) & (age < (mask.window or limit)))
-        hidden, new = self.model.run_layers(
-            slots.tokens[:, :, index], positions, positions + 1, attend, cache
-        )
+        newest = slots.tokens[:, :, index]
+        hidden, new = self.model.run_layers(newest, positions, positions + 1, attend, cache)
         return index + 1, self.choose(slots, hidden, index + 1), cache.appended(new, index)

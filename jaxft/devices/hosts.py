@@ -27,9 +27,8 @@ _PROBE_SECONDS = 300
 
 
 def start(options: argparse.Namespace) -> None:
-    """Call before JAX touches a device. A process that runs alone contacts nothing."""
-    arguments = cluster_arguments(options, os.environ)
-    if arguments is None:
+    """Joins the job's processes; one that runs alone contacts nothing. Call before JAX uses a device."""
+    if (arguments := cluster_arguments(options, os.environ)) is None:
         return
     jax.distributed.initialize(
         heartbeat_timeout_seconds=_PATIENCE_SECONDS, shutdown_timeout_seconds=_PATIENCE_SECONDS, **arguments
@@ -37,7 +36,7 @@ def start(options: argparse.Namespace) -> None:
 
 
 def cluster_arguments(options: argparse.Namespace, environment: Mapping[str, str]) -> dict[str, Any] | None:
-    """For `jax.distributed.initialize`; None for a process that runs alone."""
+    """The arguments for `jax.distributed.initialize`; None for a process that runs alone."""
     address, count, number = given = options.coordinator, options.process_count, options.process_id
     if given != (None, None, None):
         host, _, port = (address or "").rpartition(":")
@@ -73,7 +72,7 @@ def _is_part_of_a_tpu_slice(environment: Mapping[str, str]) -> bool:
 
 
 def _hosts_in_the_tpu_slice() -> int:
-    """Only the TPU runtime knows, and asking it in this process would make it too late to connect."""
+    """Asks the TPU runtime, which alone knows, in a child: asking here would make it too late to connect."""
     question = [sys.executable, "-c", "import jax; print(jax.process_count('tpu'))"]
     try:
         answer = subprocess.run(question, capture_output=True, text=True, timeout=_PROBE_SECONDS)
@@ -92,7 +91,7 @@ def _hosts_in_the_tpu_slice() -> int:
 
 
 def is_first() -> bool:
-    """The first process prints, and writes everything but the checkpoints' arrays."""
+    """Whether this is process 0, which prints, and writes everything but the checkpoints' arrays."""
     return jax.process_index() == 0
 
 
@@ -103,9 +102,8 @@ def gather(value: Any = None) -> list[Any]:
     data = json.dumps(value, default=str).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
     padded = data.ljust(1 << max(longest.bit_length(), 10))  # Few sizes, so few compilations.
-    return [
-        json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, "u1"))
-    ]
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, "u1"))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
 def on_first(action: Callable[[], Any]) -> Any:

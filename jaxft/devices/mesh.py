@@ -18,7 +18,7 @@ _AXES = ("data", "fsdp", "context", "tensor")
 
 @dataclasses.dataclass(frozen=True)
 class Extents:
-    """What a mesh must divide."""
+    """The sizes of a model and its rows, which the mesh's axes must divide."""
 
     width: int
     heads: int
@@ -68,7 +68,7 @@ def axis_sizes(config: MeshConfig, extents: Extents, devices: Sequence[Any]) -> 
 
 
 def arrange(sizes: dict[str, int], devices: Sequence[Any]) -> np.ndarray:
-    """The slow links, between TPU slices or GPU nodes, go to the axes that communicate least."""
+    """Places devices so that slow links, between TPU slices or GPU nodes, serve the axes that talk least."""
     slices, inside, across = _slice_count(devices), [], []
     if slices == 1:
         return mesh_utils.create_device_mesh(list(sizes.values()), devices, allow_split_physical_axes=True)

@@ -16,10 +16,7 @@ def nvidia_generation(device: Any) -> int:
 
 
 def choose_dtype(name: str, device: Any, unsafe: Container[str]) -> Any:
-    """For `auto`, a 16-bit type that the device is fast in and that is not `unsafe` for the model.
-
-    Without one it is float32.
-    """
+    """The type to compute in. `auto` is a 16-bit one, fast here and not `unsafe`, or failing that float32."""
     if name != "auto":
         return jnp.dtype(name)
     fast = {"tpu": ["bfloat16"], "gpu": ["bfloat16", "float16"]}.get(device.platform, [])

@@ -27,7 +27,7 @@ def shard_count(mesh: Mesh, axis: str | None) -> int:
 
 
 def sharding_for(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
-    """An axis that its devices do not divide stays whole."""
+    """The sharding of an array with these logical axes. One that its devices do not divide stays whole."""
     parts = [
         MESH_AXES[axis] if axis and size % shard_count(mesh, axis) == 0 else None
         for size, axis in zip(shape, axes, strict=True)
@@ -44,12 +44,12 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 
 
 def place(array: np.ndarray, placement: NamedSharding) -> jax.Array:
-    """Each host uses only its own devices' parts of `array`."""
+    """Puts a host array on the mesh. Each host uses only its own devices' parts of it."""
     return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
 
 def row_sharding(mesh: Mesh, shape: Sequence[int], *leading: str | None) -> NamedSharding:
-    """`leading` names the axes before the rows."""
+    """The sharding that splits an array by row. `leading` names the axes before the rows."""
     return sharding_for(mesh, shape, (*leading, "row", *(None,) * len(shape))[: len(shape)])
 
 
@@ -80,6 +80,6 @@ def _gather(placement: NamedSharding, array: jax.Array, layer: int | None) -> ja
 
 
 def platform(mesh: Mesh) -> str:
-    """One of cpu, gpu and tpu."""
+    """The kind of device in the mesh: cpu, gpu or tpu."""
     device: Any = mesh.abstract_mesh.abstract_device
     return str(device.platform)

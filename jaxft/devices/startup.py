@@ -13,7 +13,7 @@ from jaxft.system import cache, storage, terminal
 
 
 class _WholeEntries(lru_cache.LRUCache):
-    """JAX writes an entry in place and never again, so one that was cut short would stay damaged."""
+    """A cache that writes atomically. JAX's writes in place, once, so an entry cut short stays damaged."""
 
     def put(self, key: str, value: bytes) -> None:
         if self.eviction_enabled or "://" in str(self.path):  # These hold a lock, or write whole files.
@@ -23,7 +23,7 @@ class _WholeEntries(lru_cache.LRUCache):
 
 
 def start_jax(deterministic: bool) -> None:
-    """Every host must call it, before JAX touches a device."""
+    """Applies the process-wide settings. Every host must call it, before JAX touches a device."""
     flag = "--xla_gpu_deterministic_ops=true"
     if deterministic and flag not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"

@@ -79,7 +79,7 @@ class Target:
 
     @property
     def capacity(self) -> int:
-        """Bytes per chip."""
+        """The bytes of memory that a run may use on each chip."""
         return _TPUS[self.chip][0] if self.is_tpu else int(_GPUS[self.chip][4] * GPU_MEMORY_SHARE)
 
     @property
@@ -108,9 +108,8 @@ class Target:
             dnn_version = 'dnn_version: "9.29.0"' if jax.__version_info__ >= (0, 12) else ""
             text = _GPU_DESCRIPTION.format(*facts, per_core=facts[3] + 1024, dnn_version=dnn_version)
             layout = f"{nodes}x1x{self.size // nodes}"
-            return topologies.get_topology_desc(
-                self.chip, "cuda", target_config=text, topology=layout
-            ).devices
+            topology = topologies.get_topology_desc(self.chip, "cuda", target_config=text, topology=layout)
+            return topology.devices
         os.environ.update(_OFFLINE_LIBTPU)
         shape = _TPUS[self.chip][1][self.size]
         options: dict[str, Any] = {"chip_config_name": "megacore"} if self.chip == "v4" else {}

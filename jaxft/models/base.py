@@ -57,12 +57,12 @@ class Model(nnx.Module):
         self.prefix: Any = nnx.data(None)
 
     def stored_at(self, path: str) -> str:
-        """A tied head has no weight of its own."""
+        """The path that holds this weight: the embedding's for a tied head, which has none of its own."""
         shared = self.spec.tied and path in ("head.weight", "head.new_rows")
         return path.replace("head", "embedding") if shared else path
 
     def parameters(self) -> dict[str, Parameter]:
-        """What `bind` needs."""
+        """Describes, by path, each weight that `bind` needs."""
         parameters = {}
         for path, variable in self._variables(nnx.state(self)).items():
             shape, axes = variable.get_value().shape, variable.axes
@@ -81,16 +81,14 @@ class Model(nnx.Module):
 
     def abstract_trainable(self) -> Weights:
         """Shapes and shardings of what trains, in float32: the adapter's weights, or without one all."""
-        parameters = self.parameters()
-        return {
-            path: jax.ShapeDtypeStruct(
-                parameters[path].shape, jnp.float32, sharding=parameters[path].sharding
-            )
-            for path in self.adapter_paths() or self.base_paths()
-        }
+        parameters, trainable = self.parameters(), {}
+        for path in self.adapter_paths() or self.base_paths():
+            parameter = parameters[path]
+            trainable[path] = jax.ShapeDtypeStruct(parameter.shape, jnp.float32, sharding=parameter.sharding)
+        return trainable
 
     def abstract_frozen(self) -> Weights:
-        """The rest. Matrices are held in the precision of computation, and norms and biases in float32."""
+        """Shapes and shardings of frozen weights: matrices in `runtime.dtype`, norms and biases float32."""
         trainable, frozen = self.abstract_trainable(), {}
         for path, parameter in self.parameters().items():
             if path not in trainable:
@@ -102,7 +100,7 @@ class Model(nnx.Module):
         return {self.stored_at(path) for path in self._variables(nnx.state(self)) if path.startswith("head.")}
 
     def bind(self, weights: Mapping[str, jax.Array]) -> Self:
-        """A copy that holds these arrays and can be called."""
+        """A copy of the model that holds these arrays, and so can be called."""
         bound = nnx.clone(self)
         for path, variable in self._variables(nnx.state(bound)).items():
             variable.set_value(weights[self.stored_at(path)])
@@ -117,7 +115,7 @@ class Model(nnx.Module):
         return self.prefix.length if self.prefix else 0
 
     def prefix_keys_values(self, index: jax.Array) -> Any:
-        """For each row's tuned prefix, keys and values [L, R, P, G, D]; None without one."""
+        """Keys and values [L, R, P, G, D] of the tuned prefixes that `index` [R] picks; None without any."""
         return self.prefix(index, self.runtime.dtype) if self.prefix else None
 
     def scan(self, layer: Callable[..., Any], hidden: jax.Array, stacks: Any) -> tuple[jax.Array, Any]:
@@ -126,13 +124,13 @@ class Model(nnx.Module):
         return jax.lax.scan(layer, hidden, stacks)
 
     def target_states(self, batch: Batch, keys: DropoutKeys) -> jax.Array:
-        """[R, targets, E]: the state that predicts each entry of the batch's target list."""
+        """The hidden states [R, targets, E] that predict the entries of the batch's target list."""
         raise NotImplementedError
 
     def count_work(self, batch: Batch) -> Work:
         raise NotImplementedError
 
     def logits(self, hidden: jax.Array, keys: DropoutKeys = None, first_token: Any = 0) -> jax.Array:
-        """[R, T, V], in float32. `first_token` says where a part of a row starts, to key its dropout."""
+        """Float32 [R, T, V] from [R, T, E]. `first_token`, where this part of a row starts, keys dropout."""
         logits = self.head(hidden, keys, jnp.dtype(jnp.float32), first_token)
         return sharding.constrain(logits, self.runtime.mesh, "row", "token", "vocabulary")

@@ -1,4 +1,4 @@
-"""One transformer layer."""
+"""One transformer layer and its parts. Each takes and returns hidden states [R, T, E]."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,9 @@ from jaxft.models.layers import ACTIVATIONS, DropoutKeys, Linear, Norm
 from jaxft.models.rope import rotate
 from jaxft.models.spec import Spec
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-Rotation = tuple[jax.Array, jax.Array]
-KeysValues = tuple[jax.Array, jax.Array]
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Query, key and value to [R, T, H, D]
+Rotation = tuple[jax.Array, jax.Array]  # The cosines and sines of `Rope.rotation`
+KeysValues = tuple[jax.Array, jax.Array]  # [R, T, G, D] each, for one layer
 
 
 class Attention(nnx.Module):
@@ -59,9 +59,8 @@ class Mlp(nnx.Module):
         axes = ("mlp", "width")
         if spec.mlp == "gated":
             self.gate = Linear(spec.width, spec.mlp_width, axes, spec.mlp_bias)
-        self.up = Linear(
-            spec.width, spec.mlp_width * (2 if spec.mlp == "gated_fused" else 1), axes, spec.mlp_bias
-        )
+        up_width = spec.mlp_width * (2 if spec.mlp == "gated_fused" else 1)
+        self.up = Linear(spec.width, up_width, axes, spec.mlp_bias)
         self.down = Linear(spec.mlp_width, spec.width, axes[::-1], spec.mlp_bias)
 
     def __call__(self, hidden: jax.Array, keys: DropoutKeys) -> jax.Array:
@@ -96,5 +95,5 @@ class Block(nnx.Module):
         return self._placed(after + self.mlp(normed, keys)), keys_values
 
     def _placed(self, hidden: jax.Array) -> jax.Array:
-        """With activations held in place, it is the layer's weights that travel."""
+        """Pins the sharding of activations, so that it is the layer's weights that move between devices."""
         return sharding.constrain(hidden, self.mesh, "row", "token", None)

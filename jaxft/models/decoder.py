@@ -25,7 +25,7 @@ class Decoder(Model):
         self.layers = Block(spec, runtime.mesh)
 
     def mask(self, positions: jax.Array, visible_until: jax.Array) -> Mask:
-        """A tuned prefix is the root of all of a row's trees: it takes the first keys and positions."""
+        """The mask of rows [R, T]. A tuned prefix is their trees' root, with the first keys and positions."""
         count = self.prefix_length
         if count:
             shape, end = (len(positions), count), visible_until.max(1, keepdims=True)
@@ -41,14 +41,13 @@ class Decoder(Model):
         keys: DropoutKeys = None,
         prefix_index: jax.Array | None = None,
     ) -> tuple[jax.Array, KeysValues]:
-        """Hidden states [R, T, E] of packed rows, and each layer's keys and values [L, R, K, G, D]."""
+        """Runs packed rows [R, T]. Returns hidden states [R, T, E], and keys and values [L, R, K, G, D]."""
         mask = self.mask(positions, visible_until)
         positions = mask.positions[:, self.prefix_length :]
         # Exact where nothing is shared, and nothing is shared where RoPE depends on the length.
         lengths = jnp.take_along_axis(positions, jnp.maximum(visible_until - 1, 0), axis=1) + 1
-        prefix = self.prefix_keys_values(
-            jnp.zeros(len(tokens), int) if prefix_index is None else prefix_index
-        )
+        prefix_index = jnp.zeros(len(tokens), int) if prefix_index is None else prefix_index
+        prefix = self.prefix_keys_values(prefix_index)
 
         def attend(before: KeysValues | None, query: jax.Array, *own: jax.Array) -> jax.Array:
             key, value = after_prefix(before, own)
@@ -77,7 +76,10 @@ class Decoder(Model):
         cache: Any,
         keys: DropoutKeys = None,
     ) -> tuple[jax.Array, KeysValues]:
-        """`attend(that layer's slice of cache, query, key, value)` says how tokens see each other."""
+        """Runs tokens [R, T] to hidden states [R, T, E], and their keys and values [L, R, T, G, D].
+
+        `attend(that layer's slice of cache, query, key, value)` says how tokens see each other.
+        """
         rotation = self.spec.rope.rotation(positions, lengths)
 
         def layer(hidden: jax.Array, sliced: tuple[Block, Any, jax.Array]) -> tuple[jax.Array, KeysValues]:
@@ -93,5 +95,5 @@ class Decoder(Model):
 
 
 def after_prefix(prefix: KeysValues | None, own: Any) -> KeysValues:
-    """Joins keys and values along their tokens, [..., T, G, D]."""
+    """Puts a tuned prefix's keys and values, if any, before `own`, along the T of [..., T, G, D]."""
     return own if prefix is None else jax.tree.map(lambda *pair: jnp.concatenate(pair, -3), prefix, own)

@@ -1,6 +1,6 @@
 """The layers that hold weights, in PyTorch's layout, so that loading and export permute nothing.
 
-A new layer holds only the shapes of its weights; `Decoder.bind` gives it arrays.
+A new layer holds only the shapes of its weights; `Model.bind` gives it arrays.
 """
 
 import functools
@@ -40,6 +40,7 @@ def fold_in(keys: DropoutKeys, number: jax.Array | int) -> DropoutKeys:
 
 
 def project(inputs: jax.Array, weight: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
+    """Multiplies inputs [..., I] by a weight [O, I], giving [..., O] in `dtype`, or else the inputs' type."""
     if (inputs.dtype, dtype) == (jnp.bfloat16, jnp.float32):
         return _project_widening(inputs, weight)
     return _project(inputs, weight, dtype)
@@ -54,7 +55,10 @@ def _project(inputs: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Arr
 
 @jax.custom_vjp
 def _project_widening(inputs: jax.Array, weight: jax.Array) -> jax.Array:
-    """Its gradient is rounded first, as in PyTorch, or the backward product would run in float32."""
+    """Projects bfloat16 inputs to float32 outputs.
+
+    The gradient is rounded first, as in PyTorch, or the backward product would run in float32.
+    """
     return _project(inputs, weight, jnp.float32)
 
 

@@ -13,11 +13,11 @@ from jaxft.models.base import Model, Weights
 from jaxft.models.layers import DropoutKeys
 
 TARGETS_ON_A_DEVICE = {"cpu": 256, "gpu": 1024, "tpu": 1024}
-"""In one chunk, over all the rows that the device holds. Each has a vocabulary's worth of logits."""
+"""A chunk's targets, over all the rows that one device holds. Each has a vocabulary's worth of logits."""
 
 
 def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
-    """[R, T]: the loss of each entry in the batch's target list, unweighted; 0 in unused chunks."""
+    """The unweighted loss [R, T] of each entry in the batch's target list; 0 in unused chunks."""
     bound = model.bind(weights)
     chunks = Chunks(model, batch)
     hidden = chunks.target_states(bound, None)
@@ -30,6 +30,7 @@ def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
 
 
 def cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The loss [R, T] of predicting `tokens` [R, T] with `logits` [R, T, V]."""
     # A comparison rather than a gather, which would collect a sharded vocabulary on one device.
     chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(-1)
     return jax.nn.logsumexp(logits, axis=-1) - chosen
@@ -46,10 +47,8 @@ class Chunks:
         aligned = 1 << (in_row.bit_length() - 1)
         self.size = min(length, aligned * sharding.shard_count(self.mesh, "token"))
         self.padding = -length % self.size
-        self.token, self.weight = (
-            pad_axis(jnp.asarray(array), 1, self.padding)
-            for array in (batch.target_token, batch.target_weight)
-        )
+        self.token = pad_axis(jnp.asarray(batch.target_token), 1, self.padding)
+        self.weight = pad_axis(jnp.asarray(batch.target_weight), 1, self.padding)
 
     def target_states(self, model: Model, keys: DropoutKeys) -> jax.Array:
         return pad_axis(model.target_states(self.batch, keys), 1, self.padding)
@@ -61,6 +60,6 @@ class Chunks:
         return jax.lax.dynamic_update_slice_in_dim(array, chunk, index * self.size, axis=1)
 
     def loop(self, body: Callable[[int, Any], Any], start: Any) -> Any:
-        """Stops after the last chunk that holds a target."""
+        """Folds `body(chunk's index, carry)` over the chunks, up to the last that holds a target."""
         used = jnp.where(self.weight != 0, jnp.arange(self.weight.shape[1]) + 1, 0).max()
         return jax.lax.fori_loop(0, -(-used // self.size), body, start)

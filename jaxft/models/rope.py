@@ -12,7 +12,7 @@ TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope:
-    """The scaling parameters are named as in `config.json`."""
+    """A model's RoPE settings. The scaling parameters are named as in `config.json`."""
 
     size: int
     """How many of a head's dimensions rotate."""
@@ -33,7 +33,7 @@ class Rope:
     """Whether all keys are computed again when generation passes `original_length`."""
 
     def turns_like(self, other: "Rope") -> bool:
-        """Equal, but for an original length that has no effect."""
+        """Whether the two are equal, ignoring an original length that has no effect."""
         unused = self.type in ("default", "linear")
         return other == (dataclasses.replace(self, original_length=other.original_length) if unused else self)
 
@@ -67,12 +67,11 @@ class Rope:
         return jnp.asarray(plain * kept + plain / np.float32(self.factor) * (1 - kept))
 
     def _unscaled_share(self, frequencies: np.ndarray) -> np.ndarray:
-        """For each frequency, from 1 (left as trained) to 0 (slowed by the whole factor)."""
+        """How much of each frequency is kept, from 1 (left as trained) to 0 (slowed by the whole factor)."""
         if self.type == "llama3":
             turns = self.original_length * frequencies.astype(np.float64) / (2 * math.pi)
-            return np.clip(
-                (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1
-            )
+            band = self.high_freq_factor - self.low_freq_factor
+            return np.clip((turns - self.low_freq_factor) / band, 0, 1)
         if self.type == "yarn":
             first, last = (
                 self.size * math.log(self.original_length / (2 * math.pi * turns)) / (2 * math.log(self.base))
@@ -86,7 +85,7 @@ class Rope:
 
 
 def rotate(heads: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """Rotates the leading dimensions of [R, T, H, D]."""
+    """Applies RoPE to [R, T, H, D]. Only the first `Rope.size` dimensions of each head rotate."""
     cos, sin = rotation
     half = cos.shape[-1]
     first, second, rest = jnp.split(heads, [half, 2 * half], axis=-1)

@@ -11,7 +11,7 @@ from jaxft.models.rope import Rope
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The defaults are Llama's."""
+    """A model's architecture: its sizes and its variant of each part. The defaults are Llama's."""
 
     vocabulary: int
     width: int
@@ -47,7 +47,7 @@ class Spec:
     start_token: int = 0
 
     def depth(self, path: str) -> int:
-        """The layers in the stack that `path` belongs to."""
+        """The number of layers in the stack that `path` belongs to."""
         return self.encoder_layers if path.startswith("encoder_layers.") else self.layers
 
 

@@ -26,14 +26,14 @@ from jaxft.models.spec import Runtime, Spec
 
 
 def attend_densely(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array) -> jax.Array:
-    """`bias` [R, H, Q, K] also holds the mask. T5 does not scale its scores."""
+    """Unscaled attention, as in T5, on [R, Q or K, H, D]. `bias` [R, H, Q, K] also holds the mask."""
     options: dict[str, Any] = {"precision": "highest", "preferred_element_type": jnp.float32}
     weights = jax.nn.softmax(jnp.einsum("rqhd,rkhd->rhqk", query, key, **options) + bias)
     return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(value.dtype), value, **options).astype(query.dtype)
 
 
 def masked(visible: jax.Array, bias: Any = 0.0) -> jax.Array:
-    """From [R, Q, K], the bias of `attend_densely`."""
+    """The bias for `attend_densely`: `bias` where `visible` [R, Q, K] holds, and MASKED elsewhere."""
     return jnp.where(visible[:, None], bias, MASKED)
 
 
@@ -43,13 +43,12 @@ class PositionBias(nnx.Module):
         self.both_ways, self.farthest = both_ways, spec.bucket_reach
 
     def __call__(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        """[R, H, Q, K] from positions [R, Q] and [R, K]."""
+        """The bias [R, H, Q, K] of attention scores, from the positions [R, Q] and [R, K]."""
         count, ahead = self.weight.shape[0] // (1 + self.both_ways), keys[:, None] - queries[:, :, None]
         # Near distances get a bucket each, and far ones share theirs by logarithm.
         exact, distances = count // 2, np.arange(self.farthest + 1)
-        share = np.log(np.maximum(distances, exact).astype(np.float32) / exact) / math.log(
-            self.farthest / exact
-        )
+        ratios = np.maximum(distances, exact).astype(np.float32) / exact
+        share = np.log(ratios) / math.log(self.farthest / exact)
         table = np.where(distances < exact, distances, exact + (share * (count - exact)).astype(int))
         distance = jnp.abs(ahead) if self.both_ways else jnp.maximum(-ahead, 0)
         buckets = jnp.asarray(np.minimum(table, count - 1))[jnp.minimum(distance, self.farthest)]
@@ -60,10 +59,9 @@ class PositionBias(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, spec: Spec, mesh: Mesh) -> None:
         self.head_size, self.mesh, inner = spec.head_size, mesh, spec.heads * spec.head_size
-        self.query, self.key, self.value = (
-            Linear(spec.width, inner, ("heads", "width"), False) for _ in "qkv"
-        )
-        self.output = Linear(inner, spec.width, ("width", "heads"), False)
+        axes = ("heads", "width")
+        self.query, self.key, self.value = (Linear(spec.width, inner, axes, False) for _ in "qkv")
+        self.output = Linear(inner, spec.width, axes[::-1], False)
 
     def keys_values(self, hidden: jax.Array, keys: DropoutKeys) -> KeysValues:
         return self._heads(self.key(hidden, keys)), self._heads(self.value(hidden, keys))
@@ -80,10 +78,8 @@ class Attention(nnx.Module):
 class Layer(nnx.Module):
     def __init__(self, spec: Spec, mesh: Mesh, *, reads_source: bool) -> None:
         self.mesh = mesh
-        self.attention_norm, self.attention = (
-            Norm(spec.width, "rms", spec.norm_epsilon),
-            Attention(spec, mesh),
-        )
+        self.attention_norm = Norm(spec.width, "rms", spec.norm_epsilon)
+        self.attention = Attention(spec, mesh)
         if reads_source:
             self.cross_norm, self.cross = Norm(spec.width, "rms", spec.norm_epsilon), Attention(spec, mesh)
         self.mlp_norm, self.mlp = Norm(spec.width, "rms", spec.norm_epsilon), Mlp(spec, mesh)
@@ -91,7 +87,10 @@ class Layer(nnx.Module):
     def __call__(
         self, hidden: jax.Array, attend: Callable[..., jax.Array], source: Any, keys: DropoutKeys
     ) -> tuple[jax.Array, KeysValues]:
-        """`attend(query, key, value)` is among the tokens; `source` has the encoder's keys, values, mask."""
+        """Runs the layer on [R, T, E], and also returns its keys and values [R, T, H, D].
+
+        `attend(query, key, value)` is self-attention; `source` has the encoder's keys, values and mask.
+        """
         hidden = sharding.constrain(hidden, self.mesh, "row", "token", None)
         normed = self.attention_norm(hidden)
         own = self.attention.keys_values(normed, keys)
@@ -105,27 +104,25 @@ class T5(Model):
     def __init__(self, spec: Spec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self.encoder_bias, self.decoder_bias = (PositionBias(spec, both_ways=each) for each in (True, False))
-        self.encoder_layers, self.layers = (
-            Layer(spec, runtime.mesh, reads_source=each) for each in (False, True)
-        )
+        self.encoder_layers = Layer(spec, runtime.mesh, reads_source=False)
+        self.layers = Layer(spec, runtime.mesh, reads_source=True)
         self.encoder_norm = Norm(spec.width, "rms", spec.norm_epsilon)
 
     def encode(self, tokens: jax.Array, examples: jax.Array, keys: DropoutKeys = None) -> jax.Array:
-        """`examples` [R, T] gives the tokens of each source a number of their own."""
+        """Encodes tokens [R, T] to [R, T, E]. `examples` [R, T] gives each source's tokens its own number."""
         index = jnp.arange(tokens.shape[1])[None]
         bias = masked(examples[:, :, None] == examples[:, None], self.encoder_bias(index, index))
 
         def layer(hidden: jax.Array, sliced: tuple[Layer, jax.Array]) -> tuple[jax.Array, None]:
             block, number = sliced
-            return block(hidden, functools.partial(attend_densely, bias=bias), None, fold_in(keys, number))[
-                0
-            ], None
+            attend = functools.partial(attend_densely, bias=bias)
+            return block(hidden, attend, None, fold_in(keys, number))[0], None
 
         stacks = self.encoder_layers, jnp.arange(self.spec.encoder_layers)
         return self.encoder_norm(self.scan(layer, self.embedding(tokens, self.runtime.dtype), stacks)[0])
 
     def decode(self, tokens: jax.Array, layer: Callable[..., Any], stacks: Any) -> tuple[jax.Array, Any]:
-        """Scans `layer(hidden, (block, a slice of stacks))`, and gives the states that the head reads."""
+        """Scans `layer(hidden, (block, a slice of stacks))`, and gives the head's input [R, T, E]."""
         hidden, results = self.scan(layer, self.embedding(tokens, self.runtime.dtype), (self.layers, stacks))
         return self.final_norm(hidden) * (self.spec.width**-0.5 if self.spec.scales_output else 1), results
 
@@ -142,12 +139,10 @@ class T5(Model):
         sees_source = masked(targets[:, :, None] == sources[:, None])
         count = self.prefix_length
         positions = batch.target_index - starts[rows, targets] + count
-        key_positions = jnp.concatenate(
-            [jnp.broadcast_to(jnp.arange(count), (len(rows), count)), positions], 1
-        )
-        related = jnp.pad(
-            targets[:, :, None] == targets[:, None], ((0, 0), (0, 0), (count, 0)), constant_values=True
-        )
+        prefix_positions = jnp.broadcast_to(jnp.arange(count), (len(rows), count))
+        key_positions = jnp.concatenate([prefix_positions, positions], 1)
+        same_example = targets[:, :, None] == targets[:, None]
+        related = jnp.pad(same_example, ((0, 0), (0, 0), (count, 0)), constant_values=True)
         visible = related & (key_positions[:, None] <= positions[:, :, None])
         bias = masked(visible, self.decoder_bias(positions, key_positions))
 
@@ -167,16 +162,13 @@ class T5(Model):
     def count_work(self, batch: Batch) -> Work:
         tokens = pairs = 0
         arrays = batch.visible_until, batch.target_index, batch.target_weight
-        for until, index, weight in zip(
-            *(array.reshape(-1, array.shape[-1]) for array in arrays), strict=True
-        ):
+        by_row = (array.reshape(-1, array.shape[-1]) for array in arrays)
+        for until, index, weight in zip(*by_row, strict=True):
             ends, answers = np.unique(until[index[weight > 0]], return_counts=True)
             sources = np.bincount(until)[ends] - answers - 1
             tokens += int(sources.sum())
             decoded = answers * (answers + 1) // 2 + answers * (self.prefix_length + sources)
             pairs += int((self.spec.encoder_layers * sources**2 + self.spec.layers * decoded).sum())
-        on_sources, targets = (
-            ("encoder", "layers.cross.key", "layers.cross.value"),
-            (batch.target_weight > 0).sum(),
-        )
+        on_sources = ("encoder", "layers.cross.key", "layers.cross.value")
+        targets = (batch.target_weight > 0).sum()
         return Work(pairs, lambda path: tokens if path.startswith(on_sources) else int(targets))
