@@ -49,7 +49,7 @@ def run(main: Callable[[Sequence[str]], None], arguments: Sequence[str] | None =
 
 
 def _drop_repeated_errors() -> None:
-    """When one array of a checkpoint fails, Orbax raises that, and each other array prints a traceback."""
+    """Hides the traceback that every other array prints when Orbax raises for one array of a checkpoint."""
 
     def show(unraisable: Any) -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
@@ -60,7 +60,7 @@ def _drop_repeated_errors() -> None:
 
 
 def _explanation(error: Exception) -> str | None:
-    """None for what can only be a bug."""
+    """The message to show the user for an error, or None if it can only be a bug."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":

@@ -24,10 +24,8 @@ def read_splits(config: Config, base: BaseModel, name: str) -> Splits:
     if not config.tasks:
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
     splits = {}
-    limits: dict[str, Any] = {
-        "max_new_tokens": config.evaluation.max_new_tokens,
-        "limit": config.evaluation.limit,
-    }
+    keys = config.evaluation
+    limits: dict[str, Any] = {"max_new_tokens": keys.max_new_tokens, "limit": keys.limit}
     for task_name, task in config.tasks.items():
         split = base.example_encoder.split(task, name, **({} if name == "train" else limits))
         if split.conversations or split.corpus() or name == "train":
@@ -39,7 +37,7 @@ def read_splits(config: Config, base: BaseModel, name: str) -> Splits:
 
 
 def shares_prefixes(config: Config, adapted: AdaptedModel) -> bool:
-    """Where RoPE depends on an example's length, a prefix has no one value to share."""
+    """Whether examples are packed as prefix trees. A RoPE that varies with length leaves nothing to share."""
     base, longest = adapted.base, config.model.max_length + adapted.adapter.prefix_length
     can_share = base.architecture.is_causal and not base.declared_spec.rope.depends_on_length(longest)
     return can_share and config.data.packing == "tree"
@@ -48,11 +46,8 @@ def shares_prefixes(config: Config, adapted: AdaptedModel) -> bool:
 def describe_model(config: Config, adapted: AdaptedModel) -> None:
     summaries.describe_runtime(config.model.name, adapted.runtime)
     summaries.describe_base(adapted.base)
-    if (
-        config.data.packing == "tree"
-        and adapted.base.architecture.is_causal
-        and not shares_prefixes(config, adapted)
-    ):
+    wants_trees = config.data.packing == "tree" and adapted.base.architecture.is_causal
+    if wants_trees and not shares_prefixes(config, adapted):
         terminal.say("This RoPE depends on each example's length, so examples share no prefixes.")
 
 
@@ -62,14 +57,14 @@ def training_packing(config: Config, adapted: AdaptedModel) -> Packing:
 
 
 def evaluation_packing(config: Config, adapted: AdaptedModel) -> Packing:
-    """Sharing cannot change a score and no activations are kept, so trees and rows can be larger."""
+    """Packing with larger trees and rows, since sharing cannot change a score and no activations are kept."""
     if shares_prefixes(config, adapted):
         return Packing(2 * config.row_length, tree_size=config.row_length)
     return training_packing(config, adapted)
 
 
 def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
-    """Which examples go into which row of which step."""
+    """Plans which examples go into which row of which step."""
     for name, (task, split) in train.items():
         if not split.corpus():
             source = f"tasks.{name}.path={task.path}" if task.path else f"tasks.{name}"
@@ -81,16 +76,10 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
     corpus = Corpus([split.folder for _, split in train.values()])
     sizes = [len(split.corpus()) for _, split in train.values()]
     weights = {name: task.weight for name, (task, _) in train.items()}
-    mixture = Mixture(
-        sizes, epoch_counts(sizes, weights, config.data.temperature), bool(adapted.adapter.tasks)
-    )
-    stream = Stream(
-        corpus,
-        training_packing(config, adapted),
-        config.train,
-        config.seed if config.data.shuffle else None,
-        mixture,
-    )
+    counts = epoch_counts(sizes, weights, config.data.temperature)
+    mixture = Mixture(sizes, counts, bool(adapted.adapter.tasks))
+    seed = config.seed if config.data.shuffle else None
+    stream = Stream(corpus, training_packing(config, adapted), config.train, seed, mixture)
     summaries.describe_mixture(list(train), mixture)
     summaries.describe_stream(stream)
     summaries.describe_warmup(config.optimizer, stream.steps)
@@ -100,13 +89,11 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
 def make_generator(
     config: Config, adapted: AdaptedModel, limit: int, *, greedy: bool = False
 ) -> BaseGenerator:
-    """Writes answers of up to `limit` tokens, decoding as the `evaluation` keys say unless `greedy`."""
+    """A generator of answers of up to `limit` tokens. It follows the `evaluation` keys unless `greedy`."""
     base, keys = adapted.base, config.evaluation
     sampling = Sampling() if greedy else Sampling(keys.temperature, keys.top_p, keys.samples, config.seed)
-    packing, stops = (
-        evaluation_packing(config, adapted),
-        base.stop_tokens(base.example_encoder.chat.terminator),
-    )
+    packing = evaluation_packing(config, adapted)
+    stops = base.stop_tokens(base.example_encoder.chat.terminator)
     return base.architecture.generator(adapted.model, packing, limit, stops, sampling, keys.beams)
 
 

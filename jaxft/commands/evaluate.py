@@ -15,9 +15,9 @@ from jaxft.tracking import summaries
 def run_evaluation(
     source: Any, run: str | None, checkpoint: str, split: str, keys: dict[str, Any]
 ) -> RunFolder:
-    """Of a checkpoint of `run`, or else of the untrained model of the config in `source`.
+    """Scores a checkpoint of `run`, or else the untrained model of the config in `source`.
 
-    Returns where the scores are.
+    Returns the folder that holds the scores.
     """
     # Other ways of scoring get a folder of their own, so that they can be compared.
     changes = {name: value for name, value in keys.items() if name.startswith("evaluation.")}
@@ -28,9 +28,8 @@ def run_evaluation(
         folder = RunFolder(storage.locate(run))
         config, adapted = model_setup.open_run(folder, keys)
         step, tuned = model_setup.read_checkpoint(adapted, folder, checkpoint)
-        if others := {
-            name: str(value) for name, value in keys.items() if name.startswith(("tasks.", "model."))
-        }:
+        others = {name: str(value) for name, value in keys.items() if name.startswith(("tasks.", "model."))}
+        if others:
             suffix += f"-{cache.digest(others)[:8]}"
         out = RunFolder(folder.path / "evaluations" / f"{split}-{step}{suffix}")
     else:

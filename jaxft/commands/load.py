@@ -32,13 +32,12 @@ class LoadedModel:
         *,
         lazy: bool = False,
     ) -> None:
-        """If `lazy`, the weights wait for the first prompt, so that a bad one is refused at once."""
+        """If `lazy`, the weights load only at the first prompt, so that a bad prompt is refused at once."""
         self._run, self._checkpoint = RunFolder(storage.locate(run)) if run else None, checkpoint
-        self._config, self._adapted = (
-            model_setup.open_run(self._run, keys)
-            if self._run
-            else model_setup.open_model(loading.resolve({"model.name": model}, keys))
-        )
+        if self._run:
+            self._config, self._adapted = model_setup.open_run(self._run, keys)
+        else:
+            self._config, self._adapted = model_setup.open_model(loading.resolve({"model.name": model}, keys))
         self._base, tasks, own_prefixes = self._adapted.base, self._config.tasks, self._adapted.adapter.tasks
         if task and task not in tasks:
             raise UserError(f"{task} is not a task of this run. {suggest(task, tasks)}")
@@ -78,10 +77,8 @@ class LoadedModel:
         context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)
         # Without a task that knows databases, the prompt is that of the shipped text-to-SQL recipe.
         tasks = [*self._tasks, *loading.load_config("bird", {})[1].tasks.values()]
-        results = (
-            each.query_database(Path(database), question, evidence, context, self.sample, rows)
-            for each in tasks
-        )
+        path = Path(database)
+        results = (t.query_database(path, question, evidence, context, self.sample, rows) for t in tasks)
         return next(filter(None, results))
 
     @functools.cached_property
@@ -97,8 +94,8 @@ class LoadedModel:
         return self._adapted.load_frozen() | trainable
 
     @functools.cached_property
-    def _takes_turns(self) -> bool:
-        """Otherwise a text is continued as it is."""
+    def _is_chat_model(self) -> bool:
+        """Whether a text prompt is wrapped as a user's turn. Otherwise it is continued as it is."""
         return bool(
             self._base.tokenizer.chat_template
             or not self._base.architecture.is_causal
@@ -107,7 +104,7 @@ class LoadedModel:
         )
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str) and not self._takes_turns:
+        if isinstance(prompt, str) and not self._is_chat_model:
             ids = self._base.tokenizer.encode(prompt)
         else:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -27,8 +27,9 @@ from jaxft.system import terminal
 
 
 def open_model(config: Config, run: Mapping[str, Any] | None = None) -> tuple[Config, AdaptedModel]:
-    """Loads no weights. The config comes back with the base and the shape of any adapter that it loads.
+    """Opens the model that a config names, without loading its weights.
 
+    The config comes back with the base and the shape of any adapter that it loads.
     `run` is that section of an earlier run's `config.json`, whose revision of the base is then kept.
     """
     config, run = _with_adapters_base(config), run or {}
@@ -91,10 +92,8 @@ def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ())
 def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tuple[int, Tuned]:
     """The step that `choice` means (best, latest or a number), and its weights, ready to export."""
     step, record = checkpoints.choose_step(folder.checkpoints, choice), folder.existing_record()
-    path, sections = (
-        folder.checkpoints / str(step),
-        ("seed", "model", "adapter", "data", "optimizer", "train"),
-    )
+    path = folder.checkpoints / str(step)
+    sections = ("seed", "model", "adapter", "data", "optimizer", "train")
     return step, Tuned(
         adapted.base,
         adapted.model,
@@ -111,12 +110,10 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
 
 
 def _with_adapters_base(config: Config) -> Config:
-    """A `model.name` that holds only an adapter stands for that adapter on its base model."""
+    """Rewrites a `model.name` that holds only an adapter as that adapter on its base model."""
     name, root = config.model.name, Path(config.model.name).expanduser()
-    is_model = (root / "export").is_dir() or (
-        (root / "config.json").exists() and not (root / "checkpoints").is_dir()
-    )
-    if is_model or not (folder := peft_folder.search(name)):
+    is_model_folder = (root / "config.json").exists() and not (root / "checkpoints").is_dir()
+    if (root / "export").is_dir() or is_model_folder or not (folder := peft_folder.search(name)):
         return config
     if config.adapter.load_from:
         raise UserError(f"model.name={name} is an adapter, and adapter.load_from names a second. Use one.")

@@ -1,6 +1,7 @@
 """What a run would do, and whether it fits a target's memory, found by compiling its step for that target."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -31,15 +32,13 @@ _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def show_plan(config: Config, target_name: str | None) -> bool:
-    """Returns False if the run does not fit the target."""
+    """Prints what the run would do. Returns False if it does not fit the target."""
     target = Target.named(target_name) if target_name else None
     if target:
         target.require_compiler()
     # The config's mesh and attention backend are the target's, not this machine's.
-    here = dataclasses.replace(
-        config, mesh=MeshConfig(), model=dataclasses.replace(config.model, attention="xla")
-    )
-    here, adapted = model_setup.open_model(here)
+    on_xla = dataclasses.replace(config.model, attention="xla")
+    here, adapted = model_setup.open_model(dataclasses.replace(config, mesh=MeshConfig(), model=on_xla))
     summaries.describe_base(adapted.base)
     train, validation = (data_setup.read_splits(here, adapted.base, name) for name in ("train", "validation"))
     ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
@@ -55,7 +54,7 @@ def show_plan(config: Config, target_name: str | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on one chip."""
+    """What a training step needs on one chip, in bytes."""
 
     state: int
     """Weights and optimizer."""
@@ -73,37 +72,34 @@ class Memory:
 
 
 class Sizer:
+    """Measures a step's memory by compiling it for a target."""
+
     def __init__(self, adapted: AdaptedModel, target: Target, target_length: int) -> None:
-        """`target_length` is that of a batch's list of targets."""
+        """`target` is the hardware; `target_length` is the length of a batch's list of target tokens."""
         self.adapted, self.target, self.target_length = adapted, target, target_length
 
     def report(self, config: Config) -> bool:
         """Says whether `config` fits and, if not, looks for a change that makes it."""
         model = self.model(config)
-        terminal.say(
-            f"\nCompiling the step in {model.runtime.dtype.name} for {mesh.describe_mesh(model.runtime.mesh)}"
-        )
+        devices = mesh.describe_mesh(model.runtime.mesh)
+        terminal.say(f"\nCompiling the step in {model.runtime.dtype.name} for {devices}")
         summaries.describe_placement(model, config.train)
         memory = self.measure(config)
-        terminal.say(
-            f"{'Fits' if memory.fits else 'Does NOT fit'} {self.target}: {memory.describe(self.target)}."
-        )
+        verdict = "Fits" if memory.fits else "Does NOT fit"
+        terminal.say(f"{verdict} {self.target}: {memory.describe(self.target)}.")
         if memory.fits:
             return True
-        for _, other in zip(range(_MOST_ALTERNATIVES), self._alternatives(config), strict=False):
-            memory, change = self.measure(other), _flags(config, other)
-            terminal.say(
-                f"{'This fits' if memory.fits else 'Nor does'}: {change} ({memory.describe(self.target)})"
-            )
-            if memory.fits or memory.state > self.target.capacity:
+        for other in itertools.islice(self._alternatives(config), _MOST_ALTERNATIVES):
+            memory, change = self.measure(other), _changed_flags(config, other)
+            verdict = "This fits" if memory.fits else "Nor does"
+            terminal.say(f"{verdict}: {change} ({memory.describe(self.target)})")
+            if memory.fits:
+                return False
+            if memory.state > self.target.capacity:
                 break
-        if not memory.fits:
-            ways = "a lower model.max_length" + (
-                " or adapter.kind=lora" if config.adapter.kind == "none" else ""
-            )
-            terminal.say(
-                f"No mesh, microbatch count or remat setting was found. Try a larger target, or {ways}."
-            )
+        lora = " or adapter.kind=lora" if config.adapter.kind == "none" else ""
+        ways = f"Try a larger target, or a lower model.max_length{lora}."
+        terminal.say(f"No mesh, microbatch count or remat setting was found. {ways}")
         return False
 
     def model(self, config: Config) -> Model:
@@ -133,7 +129,7 @@ class Sizer:
         return Memory(held, peak, peak <= self.target.capacity, program)
 
     def _alternatives(self, config: Config) -> Iterator[Config]:
-        """Each saves more than the one before, and none changes the run's results."""
+        """Configs that need less memory, each less than the one before. None changes the run's results."""
         seen = [config]
         for other in self._leaner(config):
             try:
@@ -165,13 +161,12 @@ class Sizer:
 
 
 def trace_step(config: Config, model: Model, target_length: int) -> jax.stages.Traced:
-    """The run's training step, on shapes alone."""
+    """Traces the run's training step on shapes alone."""
     optimizer = make_optimizer(config.optimizer)
     weights = state.abstract_state(model, optimizer), model.abstract_frozen()
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
-    return make_step(model, optimizer).trace(
-        *weights, _abstract_batch(config, model, target_length), *scalars
-    )
+    batch = _abstract_batch(config, model, target_length)
+    return make_step(model, optimizer).trace(*weights, batch, *scalars)
 
 
 def _abstract_batch(config: Config, model: Model, target_length: int) -> Batch:
@@ -185,6 +180,6 @@ def _abstract_batch(config: Config, model: Model, target_length: int) -> Batch:
     return jax.tree.map(shaped, trim_targets(pack([], [], config.row_length, 1)[0], target_length))
 
 
-def _flags(config: Config, other: Config) -> str:
+def _changed_flags(config: Config, other: Config) -> str:
     before, after = (loading.flatten(loading.to_json(each)) for each in (config, other))
     return " ".join(f"--config.{name}={value}" for name, value in after.items() if value != before[name])

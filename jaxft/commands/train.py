@@ -29,7 +29,7 @@ _START_AGAIN = "Set another output_dir, or --config.overwrite=True to start agai
 
 
 def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
-    """Returns the run's folder. `started` is the `time.monotonic()` at which the command began."""
+    """Trains, and returns the run's folder. `started` is the `time.monotonic()` when the command began."""
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job repeats its command, to go on.
         asked = dataclasses.replace(asked, overwrite=False)
     startup.start_jax(asked.deterministic)
@@ -38,9 +38,8 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     earlier = resuming.earlier_record(choose_folder(recipe, asked), asked.overwrite)
     config, adapted = model_setup.open_model(asked, earlier["run"] if earlier else None)
     data_setup.describe_model(config, adapted)
-    train, validation = (
-        data_setup.read_splits(config, adapted.base, name) for name in ("train", "validation")
-    )
+    train = data_setup.read_splits(config, adapted.base, "train")
+    validation = data_setup.read_splits(config, adapted.base, "validation")
     metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
     stream = data_setup.plan_stream(config, adapted, train)
 
@@ -52,10 +51,8 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
             raise UserError(f"{start} lies in output_dir, and would be replaced. Set another output_dir.")
     summaries.describe_parameters(adapted.model)
     summaries.describe_placement(adapted.model, config.train)
-    record, scoring = (
-        _make_record(config, adapted, train),
-        identity.scoring_digest(config.evaluation, validation),
-    )
+    record = _make_record(config, adapted, train)
+    scoring = identity.scoring_digest(config.evaluation, validation)
     identity.check_hosts_agree(record, scoring)
     if earlier and (changes := identity.check_same_job(earlier, record, folder.path, _START_AGAIN)):
         terminal.say(f"Changed since this run last started: {'; '.join(changes)}")
@@ -111,7 +108,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
 
 
 def choose_folder(recipe: str, config: Config, steps: int | None = None) -> RunFolder:
-    """`output_dir`, or else one named for the job and its settings. `steps` is its length, if known."""
+    """The run's folder: `output_dir`, or one named for the job, its settings and, if known, its `steps`."""
     first = RunFolder(storage.locate(loading.job_folder(recipe, config)))
     if config.output_dir:
         return first

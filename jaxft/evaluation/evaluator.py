@@ -38,7 +38,7 @@ class Evaluator:
     generator: BaseGenerator
     max_length: int
     positions: Sequence[int]
-    """Where the ranges of positions meet that each get a perplexity."""
+    """The boundaries between ranges of token positions. Each range gets its own perplexity."""
     passkeys: Sequence[passkey.Passkey]
     passkey_generator: BaseGenerator
 
@@ -61,29 +61,25 @@ class Evaluator:
             scores |= {f"{name}/{metric}": value for metric, value in own.items()}
         scored = {name: task for name, (task, split) in self.splits.items() if split.is_scored}
         for mean in mean_names(list(scored.values())):
-            own_names = (
-                f"{n}/{'loss' if mean == 'mean/loss' else task.metrics[0]}" for n, task in scored.items()
-            )
-            scores[mean] = float(np.mean([scores[name] for name in own_names]))
+            metrics = {n: "loss" if mean == "mean/loss" else task.metrics[0] for n, task in scored.items()}
+            scores[mean] = float(np.mean([scores[f"{name}/{metric}"] for name, metric in metrics.items()]))
         return scores | self._retrieve_passkeys(weights)
 
     def _loss(self, weights: Weights, name: str, split: Split) -> Scores:
         corpus, mesh = split.corpus(), self.model.runtime.mesh
         rows, length = plan_once(corpus, self.packing)
-        at_once, own = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
+        at_once, own_shards = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
         targets = target_length(corpus, rows, self.packing)
         sums = np.zeros((2, self.max_length + 1))
         with terminal.progress(f"{name}: loss", len(corpus)) as advance:
             for first in range(0, len(rows), at_once):
-                some = rows[first : first + at_once]
-                batch, _ = pack(
-                    corpus, [row if n in own else [] for n, row in enumerate(some)], length, at_once
-                )
+                group = rows[first : first + at_once]
+                own_rows = [row if shard in own_shards else [] for shard, row in enumerate(group)]
+                batch, _ = pack(corpus, own_rows, length, at_once)
                 batch.prefix_index[:] = self.prefixes[name]
-                sums += np.asarray(
-                    self._sums(weights, sharding.place_rows(trim_targets(batch, targets), mesh))
-                )
-                advance(sum(len(tree) for row in some for tree in row))
+                batch = sharding.place_rows(trim_targets(batch, targets), mesh)
+                sums += np.asarray(self._sums(weights, batch))
+                advance(sum(len(tree) for row in group for tree in row))
         totals, counts = sums
         loss = float(totals.sum() / counts.sum()) if counts.any() else math.nan
         scores = {"loss": loss, "perplexity": float(np.exp(loss))}
@@ -94,11 +90,10 @@ class Evaluator:
         return scores
 
     def _by_position(self, weights: Weights, batch: Batch) -> jax.Array:
-        """The sum of the losses and the number of targets, at each position in an example."""
+        """The summed loss and the number of targets at each position in an example: [2, max_length + 1]."""
         positions = jnp.take_along_axis(batch.positions, batch.target_index, axis=1) + 1
-        values = jnp.stack(
-            [target_losses(self.model, weights, batch) * batch.target_weight, batch.target_weight]
-        )
+        losses = target_losses(self.model, weights, batch) * batch.target_weight
+        values = jnp.stack([losses, batch.target_weight])
         return jnp.zeros((2, self.max_length + 1)).at[:, positions].add(values)
 
     def _retrieve_passkeys(self, weights: Weights) -> Scores:
@@ -112,24 +107,19 @@ class Evaluator:
         """Each example's sampled answers."""
         prompts = self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
         fitting = [index for index, ids in enumerate(prompts) if len(ids) <= self.max_length]
-        if len(fitting) < len(prompts):
-            terminal.warn(
-                f"{name}: {len(prompts) - len(fitting)} prompts exceed model.max_length and get no answer."
-            )
+        if too_long := len(prompts) - len(fitting):
+            terminal.warn(f"{name}: {too_long} prompts exceed model.max_length and get no answer.")
         with terminal.progress(f"{name}: generating", len(fitting)) as advance:
-            found = self.generator.sample(
-                weights, [prompts[i] for i in fitting], advance, self.prefixes[name]
-            )
-        answers = [[""] for _ in examples]
+            asked = [prompts[index] for index in fitting]
+            found = self.generator.sample(weights, asked, advance, self.prefixes[name])
+        answers, tokenizer = [[""] for _ in examples], self.chat.tokenizer
         for index, samples in zip(fitting, found, strict=True):
-            answers[index] = [
-                self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples
-            ]
+            answers[index] = [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples]
         return answers
 
 
 def mean_names(tasks: Sequence[Task]) -> list[str]:
-    """The means over several tasks: of each one's first metric, if all have one, and of their losses."""
+    """The names of the means over tasks: of each one's first metric, if all have one, and of their losses."""
     if len(tasks) < 2:
         return []
     return ["mean/score", "mean/loss"] if all(task.metrics for task in tasks) else ["mean/loss"]

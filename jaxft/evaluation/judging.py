@@ -23,26 +23,26 @@ class Verdict(NamedTuple):
 def judge(
     name: str, task: Task, examples: Sequence[Example], answers: Sequence[Sequence[str]]
 ) -> list[Verdict]:
-    """The hosts take turns, so each example is scored once."""
+    """Picks and scores each example's prediction. The hosts share the examples, so each is scored once."""
 
-    def one(example: Example, samples: Sequence[str]) -> list[Any]:
+    def judge_one(example: Example, samples: Sequence[str]) -> list[Any]:
         prediction = task.vote(example, samples) if len(samples) > 1 else samples[0]
         if not (example.is_answered and task.metrics):
             return [prediction]
         score = task.score(example, prediction)
         return [prediction, {key: float(value) for key, value in score.values.items()}, dict(score.details)]
 
-    turn, turns, own = jax.process_index(), jax.process_count(), []
+    host, host_count, own = jax.process_index(), jax.process_count(), []
     with (
-        terminal.progress(f"{name}: scoring", len(examples[turn::turns])) as advance,
+        terminal.progress(f"{name}: scoring", len(examples[host::host_count])) as advance,
         concurrent.futures.ThreadPoolExecutor(min(hosts.own_cpus(), 16)) as pool,
     ):
-        for result in pool.map(one, examples[turn::turns], answers[turn::turns]):
+        for result in pool.map(judge_one, examples[host::host_count], answers[host::host_count]):
             own.append(result)
             advance(1)
     shares, verdicts = hosts.gather(own), []
     for index, samples in enumerate(answers):
-        prediction, *score = shares[index % turns][index // turns]
+        prediction, *score = shares[index % host_count][index // host_count]
         verdicts.append(Verdict(prediction, samples, Score(*score) if score else None))
     return verdicts
 

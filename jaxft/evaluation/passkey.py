@@ -24,7 +24,7 @@ class Passkey:
     prompt: list[int]
     key: str
     depth: float
-    """From 0, the start of the prompt, to 1."""
+    """Where the key lies: from 0, the start of the prompt, to 1."""
 
     def is_retrieved(self, answer: str) -> bool:
         return re.findall(r"\d+", answer)[:1] == [self.key]
@@ -36,14 +36,12 @@ def make_passkeys(tokenizer: Any, count: int, length: int) -> list[Passkey]:
     bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
     for number, key in enumerate(np.random.default_rng(0).integers(10_000, 100_000, count)):
         depth, needle = (number + 0.5) / count, _NEEDLE.format(key=key)
-        bare, one_more = map(
-            len, token_ids(tokenizer, [_OPENING + needle + _FILLER * n + _QUESTION for n in (0, 1)])
-        )
+        probes = [_OPENING + needle + _FILLER * n + _QUESTION for n in (0, 1)]
+        bare, one_more = map(len, token_ids(tokenizer, probes))
         fillers = (length - ANSWER_TOKENS - len(bos) - bare) // (one_more - bare)
         if fillers < 0:
-            raise UserError(
-                f"evaluation.passkeys needs model.max_length of at least {bare + ANSWER_TOKENS + 1}."
-            )
+            least = bare + ANSWER_TOKENS + 1
+            raise UserError(f"evaluation.passkeys needs model.max_length of at least {least}.")
         before = round(depth * fillers)
         text = _OPENING + _FILLER * before + needle + _FILLER * (fillers - before) + _QUESTION
         passkeys.append(Passkey(bos + token_ids(tokenizer, [text])[0], str(key), depth))

@@ -36,7 +36,7 @@ def saved_steps(folder: Place) -> list[int]:
 
 
 def choose_step(folder: Place, choice: str) -> int:
-    """`choice` is best, latest or a step."""
+    """The saved step that `choice` means: best, latest or a step's number."""
     steps = saved_steps(folder)
     if not steps:
         raise UserError(f"{folder} holds no checkpoint yet.")
@@ -45,9 +45,8 @@ def choose_step(folder: Place, choice: str) -> int:
     if choice == "latest":
         return steps[-1]
     if not choice.isdecimal() or int(choice) not in steps:
-        raise UserError(
-            f"{folder} has no checkpoint {choice}. Choose from: best, latest, {str(steps)[1:-1]}."
-        )
+        choices = ", ".join(map(str, ["best", "latest", *steps]))
+        raise UserError(f"{folder} has no checkpoint {choice}. Choose from: {choices}.")
     return int(choice)
 
 
@@ -84,20 +83,23 @@ def remove_unfinished(folder: Place) -> None:
 
 
 def remove(checkpoint: Place) -> None:
-    """The marker goes first, so that a kill leaves nothing that passes for a checkpoint."""
+    """Deletes a checkpoint, its commit marker first, so that a kill leaves nothing that passes for one."""
     storage.remove(checkpoint / storage.COMMIT_MARKER)
     storage.remove(checkpoint)
 
 
 def prune(folder: Place, history: History, config: CheckpointConfig) -> None:
-    """Deletes what is neither among the best nor the latest."""
+    """Deletes the checkpoints that are neither among the best nor among the latest."""
     saved = saved_steps(folder)
     for step in sorted({*saved} - history.retained(saved, config)):
         remove(folder / str(step))
 
 
 def by_plain_name(state: State) -> dict[str, Any]:
-    """Leaves out each transform's place in Optax's chain, which changes with clipping and weight decay."""
+    """The state's arrays, by the names that a checkpoint stores them under.
+
+    A name leaves out the transform's place in Optax's chain, which changes with clipping and weight decay.
+    """
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         parts = [getattr(key, "name", None) or getattr(key, "key", None) for key in path]
@@ -107,9 +109,7 @@ def by_plain_name(state: State) -> dict[str, Any]:
 
 @jax.jit
 def _bit_sums(arrays: Weights) -> Weights:
-    return {
-        name: jax.lax.bitcast_convert_type(a, jnp.uint32).sum(dtype=jnp.uint32) for name, a in arrays.items()
-    }
+    return jax.tree.map(lambda a: jax.lax.bitcast_convert_type(a, jnp.uint32).sum(dtype=jnp.uint32), arrays)
 
 
 def checksums(arrays: Weights) -> dict[str, int]:
@@ -118,16 +118,14 @@ def checksums(arrays: Weights) -> dict[str, int]:
 
 
 def _restore_json(folder: Place) -> Any:
-    return ocp.JsonCheckpointHandler().restore(
-        epath.Path(storage.absolute(folder)), args=ocp.args.JsonRestore()
-    )
+    path = epath.Path(storage.absolute(folder))
+    return ocp.JsonCheckpointHandler().restore(path, args=ocp.args.JsonRestore())
 
 
 def _restore_arrays(checkpoint: Place, item: str, abstract: Weights) -> Weights:
     with _reading(checkpoint):
-        arrays = ocp.StandardCheckpointHandler().restore(
-            epath.Path(storage.absolute(checkpoint / item)), args=ocp.args.StandardRestore(abstract)
-        )
+        path = epath.Path(storage.absolute(checkpoint / item))
+        arrays = ocp.StandardCheckpointHandler().restore(path, args=ocp.args.StandardRestore(abstract))
         if (checkpoint / "checksums").is_dir():  # The format does not require them.
             saved = _restore_json(checkpoint / "checksums")[item]
             if changed := [name for name, total in checksums(arrays).items() if total != saved[name]]:
@@ -168,28 +166,27 @@ class CheckpointWriter:
         self._folder, self._config, self._history = folder, config, copy.deepcopy(history)
         # A marker file commits a checkpoint, since a bucket cannot rename a folder, even when it is mounted.
         protocol = ocp.path.atomicity.CommitFileTemporaryPath
-        handler = ocp.CompositeCheckpointHandler(
-            composite_options=ocp.CompositeOptions(temporary_path_class=protocol)
-        )
+        options = ocp.CompositeOptions(temporary_path_class=protocol)
+        handler = ocp.CompositeCheckpointHandler(composite_options=options)
         self._checkpointer = ocp.AsyncCheckpointer(handler, temporary_path_class=protocol)
 
     def save(self, state: State, history: History) -> None:
         self._settle(prunes=not history.skipped)
         self._history = copy.deepcopy(history)
-        arrays = {
-            "trainable": state.trainable,
-            "optimizer": by_plain_name(state._replace(trainable={})),
-        }
+        arrays = {"trainable": state.trainable, "optimizer": by_plain_name(state._replace(trainable={}))}
         items = ocp.args.Composite(
-            **{item: ocp.args.StandardSave(own) for item, own in arrays.items()},
+            **{item: ocp.args.StandardSave(group) for item, group in arrays.items()},
             history=ocp.args.JsonSave(history.to_json()),
-            checksums=ocp.args.JsonSave({item: checksums(own) for item, own in arrays.items()}),
+            checksums=ocp.args.JsonSave({item: checksums(group) for item, group in arrays.items()}),
         )
         with storage.writing(self._folder):
             self._checkpointer.save(storage.absolute(self._folder / str(history.step)), args=items)
 
     def add_scores(self, history: History) -> None:
-        """A step is saved before it is evaluated, so that a preemption then loses no training."""
+        """Writes an evaluation's scores into the checkpoint of its step.
+
+        A step is saved before it is evaluated, so that a preemption during the evaluation loses no training.
+        """
         self._wait()
         path = self._folder / str(history.step) / "history" / "metadata"
         hosts.on_first(lambda: storage.write_json(path, history.to_json()) if path.exists() else None)
@@ -200,7 +197,10 @@ class CheckpointWriter:
             self._checkpointer.wait_until_finished()
 
     def _settle(self, *, prunes: bool) -> None:
-        """Nothing is deleted while steps are skipped, or the last checkpoint before a divergence could go."""
+        """Waits for the save in progress, then deletes old checkpoints if `prunes`.
+
+        Nothing is deleted while steps are skipped, or the last checkpoint before a divergence could go.
+        """
         self._wait()
         if prunes:
             hosts.on_first(lambda: prune(self._folder, self._history, self._config))

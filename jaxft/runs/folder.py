@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 SECONDS_TO_APPEAR = 65
 """NFS remembers for up to a minute that a folder was missing."""
 # config.json is last: while it exists the folder is a run, so an interrupted overwrite can be repeated.
-_OWN = (
+_RUN_FILES = (
     "results.json",
     "report.html",
     "metrics.jsonl",
@@ -73,15 +73,14 @@ class RunFolder:
         storage.require_writable(self.path, f"output_dir={self.path}")
         if self.record() is not None:
             return
-        names = [
-            p.name for p in storage.children(self.path) if p.name != lock.NAME and p.suffix != ".partial"
-        ]
+        children = storage.children(self.path)
+        names = [path.name for path in children if path.name != lock.NAME and path.suffix != ".partial"]
         if names and not overwrite:
             raise UserError(
                 f"output_dir={self.path} holds files ({', '.join(names[:3])}) but no run. "
                 "Name another folder, or set --config.overwrite=True to write beside them."
             )
-        if clashes := [name for name in names if name in _OWN]:
+        if clashes := [name for name in names if name in _RUN_FILES]:
             raise UserError(
                 f"output_dir={self.path} holds {', '.join(clashes)}, which a run would replace, and no run's "
                 "config.json to show that jaxft wrote them. Move them, or name another folder."
@@ -89,7 +88,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Every host enters; the first holds the lock for all."""
+        """Locks the folder against other runs. Every host enters; the first holds the lock for all."""
         with contextlib.ExitStack() as stack:
 
             def take() -> None:
@@ -101,9 +100,9 @@ class RunFolder:
             yield
 
     def _remove_leftovers(self) -> None:
-        """What a kill or a full disk left half written."""
+        """Deletes what a kill or a full disk left half written."""
         for path in storage.children(self.path):
-            if path.suffix == ".partial" and path.name[1:].startswith((*_OWN, "shared")):
+            if path.suffix == ".partial" and path.name[1:].startswith((*_RUN_FILES, "shared")):
                 storage.remove(path)
         for path in storage.children(self.predictions):
             if path.suffix == ".partial":
@@ -119,7 +118,7 @@ class RunFolder:
 
     def clear(self) -> None:
         if self.record() is not None:
-            for name in _OWN:
+            for name in _RUN_FILES:
                 storage.remove(self.path / name)
 
     def set_aside(self, steps: list[int]) -> storage.Place:

@@ -13,10 +13,10 @@ Scores = dict[str, float]
 
 @dataclasses.dataclass
 class History:
-    """Saved in every checkpoint, so a resumed run ranks and stops as an unbroken one does."""
+    """A run's progress and scores. Checkpoints hold it, so resuming changes neither ranking nor stopping."""
 
     metric: str
-    """Empty if nothing is evaluated."""
+    """The name of the score that ranks checkpoints. Empty if nothing is evaluated."""
     step: int = 0
     seconds: float = 0.0
     training_seconds: float = 0.0
@@ -34,7 +34,7 @@ class History:
         return is_other
 
     def ranked(self) -> list[int]:
-        """Evaluated steps but 0, best first. Ties go to the lower held-out loss, then the earlier step."""
+        """Evaluated steps after 0, best first. Ties go to the lower held-out loss, then the earlier step."""
 
         def badness(step: int) -> tuple[float, ...]:
             scores = self.scores[step]
@@ -56,7 +56,10 @@ class History:
         return {*best, *steps[-config.keep_latest :]}
 
     def forget_unsaved(self, saved: Container[int]) -> None:
-        """A score without its checkpoint could rank first, and use up patience, with nothing to export."""
+        """Drops the scores that rank above every saved checkpoint's.
+
+        A score without its checkpoint could rank first, and use up patience, with nothing to export.
+        """
         for step in itertools.takewhile(lambda step: step not in saved, self.ranked()):
             del self.scores[step]
 

@@ -43,15 +43,17 @@ def choose_folder(first: RunFolder, asked: Record, steps: int | None) -> RunFold
 
 
 def other_settings(folder: RunFolder, asked: Record, steps: int | None) -> list[str]:
-    """What makes the folder's run another one than `asked`, of `steps` steps. A longer one is no other."""
+    """Lists the settings that differ between the folder's run and `asked`, a run of `steps` steps.
+
+    Asking for a longer run is no difference, since the folder's run can be continued.
+    """
     record, saved = folder.existing_record(), checkpoints.saved_steps(folder.checkpoints)
     trained = storage.read_json(folder.results).get("steps") if folder.results.exists() else None
     is_finished, before, now = [trained] == saved[-1:], _settings(record), _settings(asked)
     if not is_finished:  # It may go on in another precision, as on other hardware.
         del now["model.dtype"]
-    changes = [
-        f"{key}: {before[key]!r} -> {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
-    ]
+    changed = [key for key in now if before.get(key, now[key]) != now[key]]
+    changes = [f"{key}: {before[key]!r} -> {now[key]!r}" for key in changed]
     if is_finished:
         # Early stopping ends a run before the length that its schedule was made for.
         old, new = record["train"], asked["train"]
@@ -69,26 +71,28 @@ def _settings(record: Record) -> dict[str, Any]:
 
 
 def scoring_digest(config: EvaluationConfig, validation: Splits) -> str:
-    """Scores can be ranked against each other only while this stays the same."""
-    free = ("every", "positions", "limit")  # A limit shows in the data.
-    keys = {
-        f.name: value for f in dataclasses.fields(config) if (value := getattr(config, f.name)) != f.default
-    }
+    """A digest of the validation data and settings. Scores rank against each other only under one digest."""
+    ignored = ("every", "positions", "limit")  # A limit shows in the data.
+    fields = [field for field in dataclasses.fields(config) if field.name not in ignored]
+    changed = {f.name: value for f in fields if (value := getattr(config, f.name)) != f.default}
     data = {name: split.digest for name, (_, split) in validation.items()}
-    return cache.digest([data, {name: value for name, value in keys.items() if name not in free}])
+    return cache.digest([data, changed])
 
 
 def check_hosts_agree(record: Record, scoring: str) -> None:
-    """Hosts may keep the same model and data in different places."""
-    own = ("run.", "tasks.", "model.name", "output_dir", "adapter.load_from")
-    shared = {name: value for name, value in loading.flatten(record).items() if not name.startswith(own)}
+    """Refuses hosts that differ in config, model or data. They may keep those in different places."""
+    local = ("run.", "tasks.", "model.name", "output_dir", "adapter.load_from")
+    shared = {name: value for name, value in loading.flatten(record).items() if not name.startswith(local)}
     hosts.require_same("The config", cache.digest(shared))
     hosts.require_same("The base model", record["run"]["base_fingerprint"])
     hosts.require_same("The data", [record["run"]["data_digests"], scoring])
 
 
 def check_same_job(earlier: Record, record: Record, place: Place, fix: str) -> list[str]:
-    """Returns the changes, all allowed. The model and the data are compared by content, so they may move."""
+    """Raises if `record` is of another job than `earlier`, and otherwise lists the keys that changed.
+
+    The model and the data are compared by content, so they may move.
+    """
     before, now = loading.flatten(earlier), loading.flatten(record)
     changes = {
         name: f"{name}: {before[name]!r} -> {now[name]!r}"
@@ -98,9 +102,8 @@ def check_same_job(earlier: Record, record: Record, place: Place, fix: str) -> l
         and name not in ("overwrite", "output_dir")
     }
     fixed = {*loading.job_keys(record), "optimizer.name"} - {"model.name", "model.revision"}
-    is_other_data = list(earlier["run"]["data_digests"].items()) != list(
-        record["run"]["data_digests"].items()
-    )
+    old_data, new_data = (list(each["run"]["data_digests"].items()) for each in (earlier, record))
+    is_other_data = old_data != new_data
     conflicts = ["the training data"] if is_other_data else []
     conflicts += [
         text

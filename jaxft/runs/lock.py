@@ -21,9 +21,8 @@ def locked(folder: storage.Place) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / NAME
-            stack.enter_context(
-                _lease(path) if storage.is_bucket(path) else filelock.FileLock(path, timeout=0)
-            )
+            lock = _lease(path) if storage.is_bucket(path) else filelock.FileLock(path, timeout=0)
+            stack.enter_context(lock)
         except filelock.Timeout:
             raise UserError(f"Another process is training in {folder}. Wait, or set output_dir.") from None
         except OSError as error:
@@ -33,30 +32,29 @@ def locked(folder: storage.Place) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(path: storage.Place) -> Iterator[None]:
-    """A bucket has no locks. Its holder keeps changing a file; one that stays the same is a dead run's."""
+    """A lock for buckets, which have none: its holder keeps changing a file, so a dead run's stays put."""
 
     def renew() -> str:
         path.write_text(mark := uuid.uuid4().hex)
         return mark
 
-    def stays(mark: str, seconds: float) -> bool:
+    def is_unchanged(mark: str, seconds: float) -> bool:
         time.sleep(seconds)
         return not path.exists() or path.read_text() == mark
 
-    def keep() -> None:
+    def keep_renewing() -> None:
         while not released.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(
-                Exception
-            ):  # Clients raise many kinds. The next turn may reach the bucket again.
+            # Clients raise many kinds. The next turn may reach the bucket again.
+            with contextlib.suppress(Exception):
                 renew()
 
     if path.exists():
         terminal.say(f"Watching {path} for {3 * RENEWAL_SECONDS:.0f} s, to see whether its run is alive.")
-        if not stays(path.read_text(), 3 * RENEWAL_SECONDS):
+        if not is_unchanged(path.read_text(), 3 * RENEWAL_SECONDS):
             raise filelock.Timeout(str(path))
-    if not stays(renew(), RENEWAL_SECONDS / 5):  # Of two runs that start together, the later writer wins.
+    if not is_unchanged(renew(), RENEWAL_SECONDS / 5):  # Of runs that start together, the last writer wins.
         raise filelock.Timeout(str(path))
-    released, keeper = threading.Event(), threading.Thread(target=keep, daemon=True)
+    released, keeper = threading.Event(), threading.Thread(target=keep_renewing, daemon=True)
     keeper.start()
     try:
         yield

@@ -26,15 +26,13 @@ class MetricsLog:
     def add(self, line: Line) -> None:
         if hosts.is_first():
             self._waiting.append(strict(line))
-            if (
-                not storage.is_bucket(self.path)
-                or time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS
-            ):
+            waited = time.monotonic() - self._flushed
+            if not storage.is_bucket(self.path) or waited > _SECONDS_BETWEEN_UPLOADS:
                 self.flush()
 
     def flush(self) -> None:
         if self._waiting:
-            append(self.path, _text(self._waiting).encode())
+            append(self.path, _to_jsonl(self._waiting).encode())
             self.on_write(self._waiting)
         self._waiting, self._flushed = [], time.monotonic()
 
@@ -48,12 +46,12 @@ class MetricsLog:
             for line in self.lines()
             if line["step"] < step or (line["step"] == step and (is_scored or "train/loss" in line))
         ]
-        storage.write_text(self.path, _text(kept))
+        storage.write_text(self.path, _to_jsonl(kept))
 
 
 def append(path: storage.Place, data: bytes) -> None:
     if storage.is_bucket(path):
-        path.write_bytes(_bytes(path) + data)
+        path.write_bytes(_read_or_empty(path) + data)
     else:
         with storage.writing(path), path.open("ab") as file:
             file.write(data)
@@ -62,25 +60,25 @@ def append(path: storage.Place, data: bytes) -> None:
 def read_lines(path: storage.Place) -> list[Line]:
     """The whole lines of a JSONL file; none if it is absent."""
     lines = []
-    for text in _bytes(path).splitlines():
+    for text in _read_or_empty(path).splitlines():
         with contextlib.suppress(ValueError):
             lines.append(json.loads(text))
     return lines
 
 
 def measures(line: Line) -> dict[str, float]:
-    """What a line says of its step, with NaN for null."""
+    """A line's metrics, whose names have a slash, with NaN for null."""
     return {name: math.nan if value is None else value for name, value in line.items() if "/" in name}
 
 
 def strict(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """`values` with None for NaN and infinity, which JSON cannot hold."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
 
 
-def _bytes(path: storage.Place) -> bytes:
+def _read_or_empty(path: storage.Place) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def _text(lines: Sequence[Line]) -> str:
+def _to_jsonl(lines: Sequence[Line]) -> str:
     return "".join(json.dumps(line) + "\n" for line in lines)

@@ -11,7 +11,7 @@ from jaxft.system.storage import Place
 
 
 def earlier_record(folder: RunFolder, overwrite: bool) -> Record | None:
-    """None where there is nothing to stay true to."""
+    """The `config.json` of the run to resume, or None if there is no checkpoint or `overwrite` is set."""
     folder.check_usable(overwrite)
     record = None if overwrite else folder.record()
     if record is None or checkpoints.saved_steps(folder.checkpoints):
@@ -39,9 +39,8 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
     if not earlier and not is_chosen:
         return None, False
     if earlier and (not is_chosen or choice in ("best", "latest") or choice.isdecimal()):
-        step = hosts.on_first(
-            lambda: checkpoints.choose_step(folder.checkpoints, choice if is_chosen else "latest")
-        )
+        wanted = choice if is_chosen else "latest"
+        step = hosts.on_first(lambda: checkpoints.choose_step(folder.checkpoints, wanted))
         return folder.checkpoints / str(step), is_chosen
     source = storage.locate(choice)
     if not (source / "history").is_dir():
@@ -53,9 +52,8 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
     # The run lies two folders up, or three from a checkpoint that was set aside.
     for parent in list(storage.absolute(source).parents)[1:3]:
         if theirs := RunFolder(parent).record():
-            check_same_job(
-                theirs, record, parent, "To start a new job from its weights, use its export or adapter."
-            )
+            fix = "To start a new job from its weights, use its export or adapter."
+            check_same_job(theirs, record, parent, fix)
             break
     return source, True
 
@@ -63,7 +61,7 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
 def prepare_folder(
     folder: RunFolder, record: Record, source: Place | None, history: History, *, rescores: bool
 ) -> list[int]:
-    """Leaves only what leads up to `source`, and returns the checkpoints that remain."""
+    """Clears away all but the work that leads up to `source`, and returns the checkpoints that remain."""
     if record["overwrite"]:
         folder.clear()
     is_own = source is not None and storage.is_within(source, folder.checkpoints)
@@ -86,8 +84,6 @@ def has_results(folder: RunFolder, history: History) -> bool:
     """Whether the folder's export and results are those of this history."""
     if not (folder.export.is_dir() or folder.adapter.is_dir()) or not folder.results.exists():
         return False
-    results, best = (
-        storage.read_json(folder.results),
-        history.best(checkpoints.saved_steps(folder.checkpoints)),
-    )
+    results = storage.read_json(folder.results)
+    best = history.best(checkpoints.saved_steps(folder.checkpoints))
     return (results.get("steps"), results.get("step")) == (history.step, best)

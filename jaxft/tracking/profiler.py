@@ -9,14 +9,14 @@ from jaxft.system import storage, terminal
 
 
 class Profiler(contextlib.ExitStack):
-    """Leaves out this process's first step, which compiles. Each host writes a trace of its own."""
+    """Traces `steps` steps after this process's first, which compiles. Each host writes its own trace."""
 
     def __init__(self, folder: storage.Place, steps: int) -> None:
         super().__init__()
         self._folder, self._steps, self._taken = folder, steps, 0
 
     def __exit__(self, *_: Any) -> None:
-        """An interrupted run keeps its trace too."""
+        """Closes the trace as if nothing had failed, so that an interrupted run keeps it too."""
         super().__exit__(None, None, None)
 
     def after_step(self, result: Any, *, is_last: bool) -> None:

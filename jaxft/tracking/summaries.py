@@ -23,7 +23,9 @@ from jaxft.runs.history import Scores
 from jaxft.system import terminal
 
 _ROWS_SAMPLED = 64
-_LARGE = 2**23
+_LARGE_SHARD = 2**23
+_OPEN, _CLOSE = "[[", "]]"
+_LONGEST_RUN = 2000
 _DROPOUT_KEYS = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "dropout_rate")
 
 
@@ -39,14 +41,13 @@ def describe_parameters(model: Model) -> None:
 
 
 def describe_base(base: BaseModel) -> None:
-    rope, own, config = base.declared_spec.rope, base.stored_spec.rope, base.config
+    rope, stored, config = base.declared_spec.rope, base.stored_spec.rope, base.config
     if base.rope_changed:
-        terminal.say(
-            f"RoPE: {rope.type}, factor {rope.factor:g}, base {rope.base:g}, for {base.reach:,} tokens"
-        )
-    if own.type not in ("default", rope.type):
+        scaling = f"{rope.type}, factor {rope.factor:g}, base {rope.base:g}"
+        terminal.say(f"RoPE: {scaling}, for {base.reach:,} tokens")
+    if stored.type not in ("default", rope.type):
         terminal.warn(
-            f"model.rope.type={rope.type} replaces the {own.type} scaling that the model was trained with."
+            f"model.rope.type={rope.type} replaces the {stored.type} scaling that the model was trained with."
         )
     reach = base.reach if base.rope_changed else base.stored_reach
     if config.max_length > reach:
@@ -63,12 +64,12 @@ def describe_base(base: BaseModel) -> None:
 
 
 def describe_placement(model: Model, train: TrainConfig | None = None) -> None:
-    """Warns of what the mesh wastes."""
+    """Warns of what the mesh wastes: large weights that it replicates, and empty rows."""
     mesh = model.runtime.mesh
     for path, parameter in model.parameters().items():
         size = math.prod(parameter.sharding.shard_shape(parameter.shape))
         for axis, length in zip(parameter.axes, parameter.shape, strict=True):
-            if axis and size >= _LARGE and length % (count := sharding.shard_count(mesh, axis)):
+            if axis and size >= _LARGE_SHARD and length % (count := sharding.shard_count(mesh, axis)):
                 keys = " x ".join(f"mesh.{name}" for name in sharding.MESH_AXES[axis])
                 terminal.warn(
                     f"{path} is replicated over {keys}={count}, which does not divide its {length:,} "
@@ -85,60 +86,6 @@ def describe_split(task: str, name: str, split: Split) -> None:
     notes = "".join(f"; {count:,} {reason}" for reason, count in split.notes.items() if count)
     count = len(split.corpus()) if name == "train" else len(split.conversations or split.corpus())
     terminal.say(f"{task} {name}: {count:,} examples{notes}")
-
-
-def describe_mixture(names: Sequence[str], mixture: Mixture) -> None:
-    if len(names) > 1:
-        parts = (
-            f"{name} {count / sum(mixture.counts):.1%} (each example {count / size:.3g} times)"
-            for name, size, count in zip(names, mixture.sizes, mixture.counts, strict=True)
-        )
-        terminal.say(f"An epoch's examples: {', '.join(parts)}")
-
-
-def describe_stream(stream: Stream) -> None:
-    rows = stream.epochs[0][:_ROWS_SAMPLED]
-    (packed, unshared), room = _token_counts(stream, rows), len(rows) * stream.packing.row_length
-    terminal.say(
-        f"{stream.steps:,} steps of {stream.train.rows_per_step} x {stream.packing.row_length:,} tokens; "
-        f"rows are about {packed / room:.0%} full, and sharing saves {unshared / packed:.1f}x"
-    )
-
-
-def describe_warmup(optimizer: OptimizerConfig, steps: int) -> None:
-    if steps <= optimizer.warmup_steps:
-        terminal.warn(
-            f"The run's {steps:,} step(s) end within optimizer.warmup_steps={optimizer.warmup_steps}, so the "
-            f"learning rate reaches only {(steps - 1) / optimizer.warmup_steps:.0%} of its peak. "
-            "Shorten the warm-up, or train for longer."
-        )
-
-
-def headline(scores: Scores) -> str:
-    main = {name: value for name, value in scores.items() if name.count("/") == 1}
-    return "  ".join(
-        f"{name} {format_number(value)}" for name, value in main.items() if not name.endswith("/examples")
-    )
-
-
-def show_scores(columns: Mapping[str, Scores]) -> None:
-    names = list(dict.fromkeys(name for scores in columns.values() for name in scores))
-    names.sort(key=lambda name: name.endswith("/examples"))
-    if names:
-        rows = [[name, *(format_number(scores.get(name)) for scores in columns.values())] for name in names]
-        terminal.table(["", *columns], rows)
-
-
-def format_number(value: Any) -> str:
-    if not isinstance(value, int | float):
-        return "-"
-    if isinstance(value, int) or not math.isfinite(value):
-        return f"{value:,}"
-    return f"{value:.3g}" if abs(value) >= 1e9 else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"
-
-
-_OPEN, _CLOSE = "[[", "]]"
-_LONGEST_RUN = 2000
 
 
 def show_split(task: str, corpus: Corpus, tokenizer: Any) -> None:
@@ -163,10 +110,22 @@ def marked(sequence: TokenSequence, tokenizer: Any) -> str:
     return text
 
 
-def _token_counts(stream: Stream, rows: Sequence[Row]) -> tuple[int, int]:
-    """With prefixes shared, and without."""
-    unshared = sum(len(stream.sequences[index].ids) for row in rows for tree in row for index in tree)
-    return sum(used_tokens(stream.sequences, row) for row in rows), unshared
+def describe_mixture(names: Sequence[str], mixture: Mixture) -> None:
+    if len(names) > 1:
+        parts = (
+            f"{name} {count / sum(mixture.counts):.1%} (each example {count / size:.3g} times)"
+            for name, size, count in zip(names, mixture.sizes, mixture.counts, strict=True)
+        )
+        terminal.say(f"An epoch's examples: {', '.join(parts)}")
+
+
+def describe_stream(stream: Stream) -> None:
+    rows = stream.epochs[0][:_ROWS_SAMPLED]
+    (packed, unshared), room = _token_counts(stream, rows), len(rows) * stream.packing.row_length
+    terminal.say(
+        f"{stream.steps:,} steps of {stream.train.rows_per_step} x {stream.packing.row_length:,} tokens; "
+        f"rows are about {packed / room:.0%} full, and sharing saves {unshared / packed:.1f}x"
+    )
 
 
 def show_epoch(stream: Stream) -> None:
@@ -177,3 +136,39 @@ def show_epoch(stream: Stream) -> None:
         f"({unshared / packed:.1f}x fewer), in {len(rows):,} rows. "
         f"The run takes {stream.steps:,} steps over {len(stream.epochs):,} epoch(s)."
     )
+
+
+def _token_counts(stream: Stream, rows: Sequence[Row]) -> tuple[int, int]:
+    """The number of tokens in `rows` with prefixes shared, and without."""
+    unshared = sum(len(stream.sequences[index].ids) for row in rows for tree in row for index in tree)
+    return sum(used_tokens(stream.sequences, row) for row in rows), unshared
+
+
+def describe_warmup(optimizer: OptimizerConfig, steps: int) -> None:
+    if steps <= optimizer.warmup_steps:
+        terminal.warn(
+            f"The run's {steps:,} step(s) end within optimizer.warmup_steps={optimizer.warmup_steps}, so the "
+            f"learning rate reaches only {(steps - 1) / optimizer.warmup_steps:.0%} of its peak. "
+            "Shorten the warm-up, or train for longer."
+        )
+
+
+def headline(scores: Scores) -> str:
+    names = [name for name in scores if name.count("/") == 1 and not name.endswith("/examples")]
+    return "  ".join(f"{name} {format_number(scores[name])}" for name in names)
+
+
+def show_scores(columns: Mapping[str, Scores]) -> None:
+    names = list(dict.fromkeys(name for scores in columns.values() for name in scores))
+    names.sort(key=lambda name: name.endswith("/examples"))
+    if names:
+        rows = [[name, *(format_number(scores.get(name)) for scores in columns.values())] for name in names]
+        terminal.table(["", *columns], rows)
+
+
+def format_number(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "-"
+    if isinstance(value, int) or not math.isfinite(value):
+        return f"{value:,}"
+    return f"{value:.3g}" if abs(value) >= 1e9 else f"{value:,.{3 if 0 < abs(value) < 10 else 1}f}"

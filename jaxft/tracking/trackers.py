@@ -16,10 +16,14 @@ from jaxft.runs.folder import RunFolder
 from jaxft.runs.metrics_log import Line, append, measures
 from jaxft.system import storage, terminal
 
+# Without a limit, wandb holds the machine for as long as its server cannot be reached. And the other
+# hosts wait only 40 seconds for this one to exit.
+_SECONDS_TO_FINISH = 30
+
 
 class Tracker(Protocol):
     def start(self, earlier: Sequence[Line]) -> None:
-        """`earlier` leads up to the step that training goes on from."""
+        """Opens the tracker. `earlier` is the log up to the step that training resumes from."""
 
     def add(self, lines: Sequence[Line]) -> None: ...
 
@@ -27,7 +31,7 @@ class Tracker(Protocol):
 
 
 class Trackers:
-    """A context manager. Leave it after the export, which should not wait for an upload."""
+    """The configured trackers, as a context. Leave it after the export, which should not wait for uploads."""
 
     def __init__(self, config: TrackingConfig, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
@@ -40,7 +44,7 @@ class Trackers:
         return self
 
     def start(self) -> None:
-        """Call once the folder has its `config.json`, and no lines of work that will be repeated."""
+        """Starts them, once the folder has its `config.json` and no log of work that will be repeated."""
         if not hosts.is_first():
             return
         wanted: dict[str, Tracker] = {}
@@ -50,23 +54,23 @@ class Trackers:
             wanted["Weights & Biases"] = WandbRun(self._config, self._folder)
         earlier = self._folder.metrics.lines()
         for name, tracker in wanted.items():
-            with self._surviving(name):
+            with self._warning_on_failure(name):
                 tracker.start(earlier)
                 self._started[name] = tracker
         self._folder.metrics.on_write = self._add
 
     def _add(self, lines: Sequence[Line]) -> None:
         for name, tracker in self._started.items():
-            with self._surviving(name):
+            with self._warning_on_failure(name):
                 tracker.add(lines)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         for name, tracker in self._started.items():
-            with self._surviving(name):
+            with self._warning_on_failure(name):
                 tracker.finish(has_failed=error is not None)
 
     @contextlib.contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _warning_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -79,7 +83,7 @@ class Trackers:
 
 
 class EventFile:
-    """TensorBoard's file. tensorboardX's own writer would block its caller once a write has failed."""
+    """Writes TensorBoard's events. tensorboardX's writer would block its caller once a write has failed."""
 
     def __init__(self, folder: storage.Place) -> None:
         self._folder = folder
@@ -93,9 +97,9 @@ class EventFile:
             if path.suffix == ".jaxft":
                 path.write_bytes(b"")  # A running TensorBoard never moves on from a file that was deleted.
         now = time.time()
-        self._waiting = _record(wall_time=now, file_version="brain.Event:2")
+        self._waiting = _encode_event(wall_time=now, file_version="brain.Event:2")
         # A TensorBoard that is already running forgets what it has read when a session starts at step 0.
-        self._waiting += _record(wall_time=now, step=0, session_log={"status": "START"})
+        self._waiting += _encode_event(wall_time=now, step=0, session_log={"status": "START"})
         self.add(earlier)
 
     def add(self, lines: Sequence[Line]) -> None:
@@ -111,21 +115,16 @@ class EventFile:
 
 def _scalars(line: Line, wall_time: float) -> bytes:
     values = [{"tag": name, "simple_value": value} for name, value in measures(line).items()]
-    return _record(wall_time=wall_time, step=line["step"], summary={"value": values})
+    return _encode_event(wall_time=wall_time, step=line["step"], summary={"value": values})
 
 
-def _record(**fields: Any) -> bytes:
+def _encode_event(**fields: Any) -> bytes:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
     event = Event(**fields).SerializeToString()
     parts = (struct.pack("<Q", len(event)), event)
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
-
-
-# Without a limit, wandb holds the machine for as long as its server cannot be reached. And the other
-# hosts wait only 40 seconds for this one to exit.
-_SECONDS_TO_FINISH = 30
 
 
 def require_wandb() -> None:

@@ -21,17 +21,17 @@ class Interruption:
         self._is_alone, self._is_held = jax.process_count() == 1, True
         # JAX picks the call after the latest that any host has made, and takes the first to be number 0.
         self._calls = itertools.count()
-        self._before: dict[int, Any] = {}
+        self._old_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "Interruption":
         if threading.current_thread() is threading.main_thread():
             # With several hosts, JAX's own handler takes SIGTERM and tells the others.
             for number in (signal.SIGINT, signal.SIGTERM) if self._is_alone else (signal.SIGINT,):
-                self._before[number] = signal.signal(number, self._receive)
+                self._old_handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._old_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
     def _receive(self, number: int, _: Any) -> None:
@@ -42,7 +42,7 @@ class Interruption:
             signal.raise_signal(signal.SIGTERM)
 
     def is_due(self) -> bool:
-        """Ask once in each step, on every host."""
+        """Whether a signal asks the run to stop after this step. Call it once in each step, on every host."""
         if self._is_alone:
             return self.signal is not None
         return multihost_utils.reached_preemption_sync_point(next(self._calls))
@@ -52,7 +52,10 @@ class Interruption:
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """For work that follows a save. A process that runs alone may drop it; several go on together."""
+        """Lets a signal interrupt at once, for work that follows a save and so can be dropped.
+
+        That holds only for a process that runs alone. Several go on together.
+        """
         self._is_held = not self._is_alone
         try:
             if self._is_alone and self.signal:

@@ -49,15 +49,14 @@ class Divergence:
         lines = [self._describe(index) for index in indices[:_EXAMPLES_NAMED]]
         if len(indices) > len(lines):
             lines.append(f"and {len(indices) - len(lines)} more")
+        examples = "\n  ".join([" The examples of that step end:", *lines]) if lines else ""
         raise UserError(
             f"The loss or gradient was not finite in {history.skipped} steps in a row, up to step "
-            f"{history.step}. Those steps changed nothing. {_FIX}"
-            + (" The examples of that step end:" if lines else "")
-            + "".join(f"\n  {line}" for line in lines)
+            f"{history.step}. Those steps changed nothing. {_FIX}{examples}"
         )
 
     def check_end(self, history: History) -> None:
-        """A run is no success either if it skipped its whole second half, or its best weights give NaN."""
+        """Refuses a finished run that skipped its whole second half, or whose best weights give NaN."""
         self.check(history, min(_MOST_SKIPPED_STEPS, history.step / 2))
         for step in history.ranked()[:1]:
             for name, before in history.scores.get(0, {}).items():
@@ -129,9 +128,8 @@ class Loop:
     ) -> Iterator[tuple[State, bool]]:
         """Yields each state that is to be saved, and whether a signal is the reason."""
         mesh, step = self.model.runtime.mesh, make_step(self.model, make_optimizer(self.optimizer))
-        batches = self.stream.iterate(
-            self.history.step, sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
-        )
+        shards, own_shards = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
+        batches = self.stream.iterate(self.history.step, shards, own_shards)
         running: list[tuple[StepMetrics, StepData, float]] = []
         self._last_finish = time.monotonic()
         for done, data in enumerate(batches, self.history.step):
@@ -184,9 +182,8 @@ class Loop:
             terminal.say(f"step {history.step}: {summaries.headline(scores)}")
 
     def _log(self, values: dict[str, float]) -> None:
-        self.folder.metrics.add(
-            {"step": self.history.step, "seconds": round(self.history.seconds, 3), **values}
-        )
+        history = self.history
+        self.folder.metrics.add({"step": history.step, "seconds": round(history.seconds, 3), **values})
 
 
 def _is_due(step: int, every: int) -> bool:

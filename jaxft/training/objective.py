@@ -14,20 +14,22 @@ from jaxft.models.losses import Chunks, cross_entropy
 def mean_loss_and_gradients(
     model: Model, trainable: Weights, frozen: Weights, parts: Batch, key: jax.Array, scale: Any = 1.0
 ) -> tuple[jax.Array, Weights]:
-    """The mean over all target tokens, however they are spread over the microbatches in `parts`."""
-    parts = parts._replace(
-        target_weight=parts.target_weight * (scale / jnp.maximum(parts.target_weight.sum(), 1))
-    )
+    """The mean loss of a step's target tokens, however its microbatches divide them, and its gradients.
 
-    def one(batch: Batch) -> tuple[jax.Array, Weights]:
+    `parts` has a leading axis of microbatches: its tokens are [microbatches, R, T].
+    """
+    per_target = scale / jnp.maximum(parts.target_weight.sum(), 1)
+    parts = parts._replace(target_weight=parts.target_weight * per_target)
+
+    def microbatch(batch: Batch) -> tuple[jax.Array, Weights]:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.row_index)
         return loss_and_gradients(model, trainable, frozen, batch, keys)
 
     def accumulate(total: Any, batch: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, one(batch)), None
+        return jax.tree.map(jnp.add, total, microbatch(batch)), None
 
     if len(parts.tokens) == 1:  # Spares a second copy of the gradients.
-        total = one(Batch._make(array[0] for array in parts))
+        total = microbatch(Batch._make(array[0] for array in parts))
     else:
         total, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, (jnp.float32(0), trainable)), parts)
     return jax.tree.map(lambda array: array / scale, total)
@@ -36,7 +38,7 @@ def mean_loss_and_gradients(
 def loss_and_gradients(
     model: Model, trainable: Weights, frozen: Weights, batch: Batch, keys: DropoutKeys
 ) -> tuple[jax.Array, Weights]:
-    """The weighted sum of the losses, and its gradient in `trainable`.
+    """The weighted sum of a batch's [R, T] losses, and its gradient in `trainable`. `keys` is [R].
 
     Each chunk is differentiated while its logits exist, so they are neither kept nor computed twice.
     """
@@ -52,13 +54,11 @@ def loss_and_gradients(
 
     def add_chunk(index: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         total, d_head, d_hidden = carry
-        loss, (more, d_states) = jax.value_and_grad(chunk_loss, (0, 1))(
-            head, chunks.take(hidden, index), index
-        )
-        return total + loss, jax.tree.map(jnp.add, d_head, more), chunks.put(d_hidden, d_states, index)
+        states = chunks.take(hidden, index)  # [R, chunks.size, E]
+        loss, (d_more, d_states) = jax.value_and_grad(chunk_loss, (0, 1))(head, states, index)
+        return total + loss, jax.tree.map(jnp.add, d_head, d_more), chunks.put(d_hidden, d_states, index)
 
-    total, d_head, d_hidden = chunks.loop(
-        add_chunk, jax.tree.map(jnp.zeros_like, (jnp.float32(0), head, hidden))
-    )
+    zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), head, hidden))
+    total, d_head, d_hidden = chunks.loop(add_chunk, zeros)
     (gradients,) = pull_back(d_hidden)
     return total, gradients | {path: gradients[path] + d_head[path] for path in head}

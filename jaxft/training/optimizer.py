@@ -11,7 +11,7 @@ from jaxft.models.base import Weights, is_stacked
 
 
 def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
-    """For the step that follows `done` of `steps`. It is an input of the step, not a part of its program."""
+    """The rate of the step after `done` of `steps`. It is an input of the step, not part of its program."""
     if done < config.warmup_steps:
         return config.learning_rate * done / config.warmup_steps
     progress = (done - config.warmup_steps) / max(steps - config.warmup_steps, 1)
@@ -20,7 +20,7 @@ def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Gives the direction to subtract, before the learning rate."""
+    """An Optax transform from gradients to the direction to subtract, before the learning rate."""
     parts = [optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()]
     if config.name == "adamw":
         parts.append(optax.scale_by_adam())
@@ -28,7 +28,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         factored = optax.scale_by_factored_rms(min_dim_size_to_factor=1)
         parts.append(_layer_by_layer(optax.chain(factored, optax.clip_by_block_rms(1.0))))
     if config.weight_decay:
-        parts.append(optax.add_decayed_weights(config.weight_decay, mask=_matrices))
+        parts.append(optax.add_decayed_weights(config.weight_decay, mask=_is_matrix))
     return optax.chain(*parts)
 
 
@@ -36,15 +36,15 @@ def descend(
     optimizer: optax.GradientTransformation, weights: Weights, moments: Any, gradients: Weights, rate: Any
 ) -> tuple[Weights, Any]:
     directions, moments = optimizer.update(gradients, moments, weights)
-    return jax.tree.map(lambda weight, way: weight - rate * way, weights, directions), moments
+    return jax.tree.map(lambda weight, direction: weight - rate * direction, weights, directions), moments
 
 
-def _matrices(weights: Weights) -> dict[str, bool]:
+def _is_matrix(weights: Weights) -> dict[str, bool]:
     return {path: array.ndim - is_stacked(path) > 1 for path, array in weights.items()}
 
 
 def _layer_by_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Adafactor works on whole tensors, and would take a stack of layers for one."""
+    """Applies `inner` to each layer of an [L, ...] stack, which Adafactor would take for one tensor."""
 
     def mapped(function: Any, path: str) -> Any:
         return jax.vmap(function) if is_stacked(path) else function
@@ -53,11 +53,10 @@ def _layer_by_layer(inner: optax.GradientTransformation) -> optax.GradientTransf
         return {path: mapped(inner.init, path)(weight) for path, weight in weights.items()}
 
     def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Weights, dict[str, Any]]:
-        pairs = {
-            path: mapped(inner.update, path)(gradients[path], state[path], weights[path]) for path in state
-        }
-        return {path: pair[0] for path, pair in pairs.items()}, {
-            path: pair[1] for path, pair in pairs.items()
-        }
+        directions, new_state = {}, {}
+        for path, moments in state.items():
+            update_one = mapped(inner.update, path)
+            directions[path], new_state[path] = update_one(gradients[path], moments, weights[path])
+        return directions, new_state
 
     return optax.GradientTransformation(init, update)

@@ -19,7 +19,7 @@ class State(NamedTuple):
 
 
 def abstract_state(model: Model, optimizer: optax.GradientTransformation) -> State:
-    """Shapes and shardings. An array with a weight's path and shape is sharded like that weight."""
+    """The state's shapes and shardings. An array with a weight's path and shape is sharded like it."""
     trainable = model.abstract_trainable()
 
     def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -28,9 +28,8 @@ def abstract_state(model: Model, optimizer: optax.GradientTransformation) -> Sta
         placement = weight.sharding if weight and alike else sharding.replicated(model.runtime.mesh)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
 
-    return jax.tree.map_with_path(
-        place, jax.eval_shape(lambda weights: _start(optimizer, weights), trainable)
-    )
+    shapes = jax.eval_shape(lambda weights: _start(optimizer, weights), trainable)
+    return jax.tree.map_with_path(place, shapes)
 
 
 def state_shardings(model: Model, optimizer: optax.GradientTransformation) -> State:
@@ -38,11 +37,10 @@ def state_shardings(model: Model, optimizer: optax.GradientTransformation) -> St
 
 
 def initial_state(model: Model, optimizer: optax.GradientTransformation, trainable: Weights) -> State:
-    """Consumes `trainable`."""
+    """The state before the first step. Consumes `trainable`, whose buffers are donated."""
     shardings = state_shardings(model, optimizer)
-    return jax.jit(lambda weights: _start(optimizer, weights), out_shardings=shardings, donate_argnums=0)(
-        trainable
-    )
+    start = jax.jit(lambda weights: _start(optimizer, weights), out_shardings=shardings, donate_argnums=0)
+    return start(trainable)
 
 
 def _start(optimizer: optax.GradientTransformation, trainable: Weights) -> State:

@@ -24,23 +24,21 @@ class StepMetrics(NamedTuple):
 
 
 def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stages.Wrapped:
-    """Returns `step(state, frozen, microbatches, learning_rate, seed, done)`, which consumes `state`."""
+    """Returns `step(state, frozen, parts, rate, seed, done)`, which consumes `state`.
+
+    `parts` is a batch of [microbatches, R, T] arrays. `rate`, `seed` and the steps `done` are scalars.
+    """
     scaled = model.runtime.dtype == jnp.float16
 
     def train_step(
-        state: State,
-        frozen: Weights,
-        parts: Batch,
-        learning_rate: jax.Array,
-        seed: jax.Array,
-        done: jax.Array,
+        state: State, frozen: Weights, parts: Batch, rate: jax.Array, seed: jax.Array, done: jax.Array
     ) -> tuple[State, StepMetrics]:
         key = jax.random.fold_in(jax.random.key(seed), done)
         scale = state.loss_scale if scaled else 1.0
         loss, gradients = mean_loss_and_gradients(model, state.trainable, frozen, parts, key, scale)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        trainable, moments = descend(optimizer, state.trainable, state.optimizer, gradients, learning_rate)
+        trainable, moments = descend(optimizer, state.trainable, state.optimizer, gradients, rate)
         updated = state._replace(trainable=trainable, optimizer=moments)
         state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
         return _adjust_scale(state, finite) if scaled else state, StepMetrics(loss, norm, finite)

@@ -56,8 +56,9 @@ class Throughput:
 
 
 def peak_flops(device_kind: str, dtype: Any) -> float:
-    """0 where it is not known. In float32 a step mixes precisions, so no one peak applies."""
-    if jnp.dtype(dtype).name not in ("bfloat16", *(() if device_kind.startswith("TPU") else ("float16",))):
+    """A chip's peak FLOP/s, or 0 if unknown. In float32 a step mixes precisions, so no one peak applies."""
+    dtypes = ("bfloat16",) if device_kind.startswith("TPU") else ("bfloat16", "float16")
+    if jnp.dtype(dtype).name not in dtypes:
         return 0.0
     return 1e12 * next((peak for name, peak in _PEAK_TERAFLOPS.items() if re.fullmatch(name, device_kind)), 0)
 

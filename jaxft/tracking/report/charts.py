@@ -50,13 +50,13 @@ _STYLE = {
 class Chart:
     title: str
     colours: Mapping[str, str]
-    """By the curve's name."""
+    """Each curve's colour, by its name."""
     image: str
-    """A data URL."""
+    """The SVG, as a data URL."""
 
 
 def make_charts(lines: Sequence[Line], exported: int) -> list[Chart]:
-    """The losses, each score with all the tasks that have it, then the rest of the training lines."""
+    """Charts of the losses, of each score with all the tasks that have it, then of the training metrics."""
     curves: dict[str, Points] = {}
     for line in lines:
         for name, value in measures(line).items():
@@ -81,7 +81,7 @@ def _title(metric: str) -> str:
 
 
 def thin(points: Points) -> np.ndarray:
-    """Averages neighbours. A stretch with no finite value leaves a gap."""
+    """Averages neighbours, to [at most _MOST_POINTS, 2]. A stretch with no finite value leaves a gap."""
     table = np.ma.masked_invalid(np.array(points, float))
     size = math.ceil(len(table) / _MOST_POINTS)
     if size > 1:

@@ -16,22 +16,22 @@ from jaxft.tasks.base import ReportLayout
 from jaxft.tracking.report.charts import make_charts
 from jaxft.tracking.summaries import format_number
 
+BeforeAndAfter = dict[str, tuple[float | None, float | None]]
+"""Each metric's value before training and after it."""
+
 _MOST_CHARACTERS = 1500
-# Control characters, halves of surrogate pairs, and the marks that reverse the text around them.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-
-
 _MOST_GROUPS = 100
 _MOST_OUTCOMES = 12
 _MOST_SHOWN = 120
+# Control characters, halves of surrogate pairs, and the marks that reverse the text around them.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
     name: str
     count: int
-    means: dict[str, tuple[float | None, float | None]]
-    """Before and after, by metric."""
+    means: BeforeAndAfter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +46,12 @@ class Sample:
     outcome: str
     count: int
     shown: list[tuple[Line, Line | None]]
-    """Each with the same example's prediction before training, if there is one."""
+    """Predictions, each with the same example's from before training, if there is one."""
 
 
 class Answers:
+    """A task's predictions before and after training."""
+
     def __init__(
         self, before: Sequence[Line], after: Sequence[Line], scored: Container[str], layout: ReportLayout
     ) -> None:
@@ -66,7 +68,7 @@ class Answers:
         def key(line: Line) -> str:
             return "" if line.get(field) is None else str(line[field])
 
-        before, after = _places(self.before, key), _places(self.after, key)
+        before, after = _indices_by(self.before, key), _indices_by(self.after, key)
         largest = sorted(filter(None, after), key=lambda name: -len(after[name]))
         ranks = {name: rank for rank, name in enumerate(self.layout.first_groups)}
         groups = []
@@ -89,7 +91,7 @@ class Answers:
                 return str(line.get("outcome", "all"))
             return "correct" if line[metric] else "wrong"
 
-        places = _places(self.after, outcome)
+        places = _indices_by(self.after, outcome)
         if len(places) > _MOST_OUTCOMES:
             places = {"all": list(range(len(self.after)))}
         samples = []
@@ -101,14 +103,14 @@ class Answers:
         return samples
 
     def _pair(self, place: int) -> tuple[Line, Line | None]:
-        """`evaluation.limit` or the validation data may have changed since step 0."""
+        """A prediction and step 0's for its example, unless `evaluation.limit` or the data has changed."""
         line = self.after[place]
         earlier = self.before[place] if len(self.before) == len(self.after) else None
         is_same = earlier and all(earlier.get(name) == line.get(name) for name in ("question", "reference"))
         return line, earlier if is_same else None
 
 
-def _places(lines: Sequence[Line], key: Callable[[Line], str]) -> dict[str, list[int]]:
+def _indices_by(lines: Sequence[Line], key: Callable[[Line], str]) -> dict[str, list[int]]:
     places: dict[str, list[int]] = {}
     for place, line in enumerate(lines):
         places.setdefault(key(line), []).append(place)
@@ -123,13 +125,12 @@ def _mean(lines: Sequence[Line], metric: str) -> float | None:
 @dataclasses.dataclass(frozen=True)
 class Section:
     name: str
-    scores: dict[str, tuple[float | None, float | None]]
-    """Before and after, by metric."""
+    scores: BeforeAndAfter
     answers: Answers
 
 
 def write_report(folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout]) -> None:
-    """`exported` is the step of the export, and `layouts` is by task. A failure costs only the report."""
+    """Writes the page for the `exported` step, with `layouts` by task. A failure costs only the report."""
     if not hosts.is_first():
         return
     try:
@@ -169,7 +170,7 @@ def _sections(
 ) -> list[Section]:
     scored = {line["step"]: measures(line) for line in lines if "train/loss" not in line}
     before, after = scored.get(0, {}), scored.get(exported, {})
-    tasks: dict[str, dict[str, tuple[float | None, float | None]]] = {}
+    tasks: dict[str, BeforeAndAfter] = {}
     for name in after | before:
         task, _, metric = name.partition("/")
         absent = 0 if metric.startswith("failures/") else None  # A rare failure is listed only if it occurs.
@@ -181,9 +182,8 @@ def _sections(
 
     sections = []
     for task, scores in tasks.items():
-        answers = Answers(
-            predictions(task, 0), predictions(task, exported), scores, layouts.get(task, ReportLayout())
-        )
+        layout = layouts.get(task, ReportLayout())
+        answers = Answers(predictions(task, 0), predictions(task, exported), scores, layout)
         tabled = {
             f"{metric}/{group.name}"
             for breakdown in answers.breakdowns()
