@@ -56,7 +56,8 @@ class ModelSettings:
 
     def shape(self) -> dict[str, Any]:
         """The fields of `Spec` that all families spell alike."""
-        width, heads = self.size("hidden_size"), self.size("num_attention_heads")
+        stated = dataclasses.replace(self, defaults={})  # A default size would be some other model's.
+        width, heads = stated.size("hidden_size"), stated.size("num_attention_heads")
         key_value_heads = self.size("num_key_value_heads", heads)
         if heads % key_value_heads:
             raise self.refuse("num_key_value_heads", f"It must divide the {heads} attention heads.")
@@ -64,13 +65,13 @@ class ModelSettings:
         if activation not in ACTIVATIONS:
             raise self.refuse("hidden_act", f"Supported: {', '.join(ACTIVATIONS)}.")
         return {
-            "vocabulary": self.size("vocab_size"),
+            "vocabulary": stated.size("vocab_size"),
             "width": width,
-            "layers": self.size("num_hidden_layers"),
+            "layers": stated.size("num_hidden_layers"),
             "heads": heads,
             "key_value_heads": key_value_heads,
             "head_size": self.size("head_dim", width // heads),
-            "mlp_width": self.size("intermediate_size"),
+            "mlp_width": stated.size("intermediate_size"),
             "activation": activation,
             "padding_token": self.get("pad_token_id", int, None),
             "tied": self.get("tie_word_embeddings", bool, False),

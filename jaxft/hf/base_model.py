@@ -76,7 +76,7 @@ class BaseModel:
     def unsafe_dtypes(self) -> set[str]:
         """The dtypes that spoil this family. A checkpoint stored in bfloat16 has nothing to lose to that."""
         stored = self.settings.values.get("dtype") or self.settings.values.get("torch_dtype")
-        return {*self.family.unsafe_dtypes} - ({stored} & {"bfloat16"})
+        return {*self.family.unsafe_dtypes} - ({"bfloat16"} if stored == "bfloat16" else set())
 
     @functools.cached_property
     def tokenizer(self) -> Any:

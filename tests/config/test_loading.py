@@ -72,5 +72,6 @@ def test_a_mistake_exits_2_without_a_traceback():
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped():
-    code = "from jaxft import cli, terminal; cli.run(lambda _: terminal.say('caf' + chr(233)))"
+    code = "from jaxft.commands import cli; from jaxft.system import terminal\n"
+    code += "cli.run(lambda _: terminal.say('caf' + chr(233)))"
     assert runs.python(code, PYTHONIOENCODING="ascii").stdout == "caf\\xe9\n"

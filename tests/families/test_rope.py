@@ -18,6 +18,7 @@ from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
 from jaxft.families import FAMILIES
+from jaxft.tracking import summaries
 
 ORIGINAL, IDS = 32, random_ids(120)
 SHORT = {"max_position_embeddings": ORIGINAL, "hidden_size": 64}
@@ -172,7 +173,7 @@ def test_an_adapter_trained_with_changed_rope_says_so_and_how_to_load_it(short, 
 
 @pytest.mark.parametrize(("kind", "warns"), [("", True), ("none", True), ("yarn", False), ("dynamic", False)])
 def test_going_past_the_trained_length_without_scaling_warns(short, capsys, kind, warns):
-    tiny.make_job(short, model__rope__type=kind).describe()
+    summaries.describe_base(tiny.make_job(short, model__rope__type=kind).base)
     assert ("goes past the 32 tokens" in capsys.readouterr().out) is warns
 
 

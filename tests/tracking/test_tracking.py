@@ -180,6 +180,8 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run_and_a_fresh_one_does_not(tm
 
 
 def test_wandbs_own_files_stay_out_of_a_bucket(tmp_path, offline):
+    (tmp_path / "bucket/wandb").mkdir(parents=True)  # A bucket has no folders to make.
+    (tmp_path / "bucket/tensorboard").mkdir()
     track(epath.Path(tmp_path / "bucket"), [1], WANDB)
     assert [path.name for path in (tmp_path / "bucket/wandb").iterdir()] == ["runs.json"]
     assert len(sessions(tmp_path)[0].lines) == 1
