@@ -119,6 +119,8 @@ def main(arguments: Sequence[str]) -> None:
 
     with ThreadPoolExecutor(cpus.usable_cpus()) as pool:
         scores = list(pool.map(functools.partial(_score, r_ves=options.r_ves), questions, predictions))
+    if warning := metrics.empty_gold_warning(scores):
+        print(f"warning: {warning}", file=sys.stderr)
     report = _report(questions, scores)
     print(json.dumps(report) if options.json else _table(report))
 

@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,14 +51,14 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError):
             self.requests.close()
 
-    def receive(self, seconds: float) -> Any:
+    def receive(self, seconds: float, spent: float = 0.0) -> Any:
         expired = threading.Event()
 
         def expire() -> None:
             expired.set()
             self.process.kill()
 
-        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+        timer = threading.Timer(min(seconds - spent, threading.TIMEOUT_MAX), expire)
         timer.start()
         try:
             line = self.replies.readline()
@@ -119,12 +120,14 @@ def _working(limits: Limits, operation: str, database: Path, *arguments: object)
 
 
 def judge(database: Path, gold_sql: str, sql: str, limits: Limits) -> Outcome:
-    """Runs both queries and compares their rows."""
+    """Runs both queries, within one time limit, and compares their rows."""
     with _working(limits, "judge", database, gold_sql, sql) as worker:
-        if failure := worker.receive(limits.seconds):
-            return Outcome("gold_failed", failure["error"])
+        started = time.monotonic()
+        if "error" in (gold := worker.receive(limits.seconds)):
+            return Outcome("gold_failed", gold["error"])
+        failure = worker.receive(limits.seconds, spent=time.monotonic() - started)
         # The comparison needs no time limit: the results' sizes bound it.
-        return Outcome(**(worker.receive(limits.seconds) or worker.receive(threading.TIMEOUT_MAX)))
+        return Outcome(**(failure or worker.receive(threading.TIMEOUT_MAX)) | gold)
 
 
 def time_ratios(

@@ -1,8 +1,8 @@
 """The process that runs untrusted SQL. It limits memory and rows; its parent limits time by killing it.
 
 A request is one line of JSON that names an operation. The last reply is an object: the operation's result,
-a failure (with "kind" and "error"), or a "user_error". Before that, "judge" answers `null` as each query
-ends, so that the parent can time them apart.
+a failure (with "kind" and "error"), or a "user_error". Before that, "judge" answers as each query ends
+(whether the gold one's result is empty, then `null`), so that the parent knows which ran out of time.
 """
 
 import contextlib
@@ -44,6 +44,7 @@ Row = tuple[object, ...]
 @dataclasses.dataclass(frozen=True)
 class Limits:
     seconds: float = 30.0
+    """For the gold query and the prediction together, as in BIRD's own script."""
     rows: int = 1_000_000
     """The most distinct rows that a prediction may return; raised to the gold query's count."""
     result_bytes: int = 512 * MEBIBYTE
@@ -59,6 +60,7 @@ class Outcome:
     """Either "correct" or how the prediction failed."""
     error: str = ""
     soft_f1: float = 0.0
+    is_gold_empty: bool = False
 
 
 def soft_f1(predicted: Collection[Row], gold: Collection[Row]) -> float:
@@ -149,7 +151,7 @@ def _reply(value: object) -> None:
 def _judge(path: Path, limits: Limits, gold_sql: str, sql: str) -> dict[str, Any]:
     with _guarded(path, limits) as connection:
         gold, gold_bytes = _fetch(connection.cursor(), gold_sql, math.inf, PROCESS_BYTES // 3)
-        _reply(None)
+        _reply({"is_gold_empty": not gold})
         max_rows, max_bytes = max(limits.rows, len(gold)), max(limits.result_bytes, 2 * gold_bytes)
         predicted = gold if sql == gold_sql else _fetch(connection.cursor(), sql, max_rows, max_bytes)[0]
         _reply(None)

@@ -14,7 +14,8 @@ from jaxft.sql.execution import QueryResult
 class Example:
     """A conversation. Assistant turns are trained; in evaluation the last turn is generated.
 
-    One that ends without an assistant turn, as in a test split, gets a prediction and no score.
+    One that ends without an assistant turn, as in a test split, gets a prediction and no score. An
+    assistant turn may have `reasoning_content`, `tool_calls`, and a `weight` of 0 to be context only.
     """
 
     messages: Sequence[Mapping[str, Any]]
@@ -53,6 +54,8 @@ class Context:
     bos: int | None = None
     """The token that the tokenizer opens a text with, if it does."""
     eos: int | None = None
+    trains_reasoning: bool = True
+    """False if a turn's reasoning will be left out, and so needs no room."""
     notes: Counter[str] = dataclasses.field(default_factory=Counter)
     """Shown to the user as "N REASON". Count here whatever is cut or dropped."""
 

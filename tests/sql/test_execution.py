@@ -2,6 +2,7 @@ import select
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,3 +134,13 @@ judge(path, "SELECT 1", {ENDLESS!r}, Limits())
         # The worker shares this pipe, so it closes only when both are gone.
         assert select.select([parent.stderr], [], [], 10)[0]
         assert parent.stderr.read() == b""
+
+
+def test_the_prediction_gets_only_the_time_that_the_gold_query_left(shop, monkeypatch):
+    endless = judge(shop, CITIES, ENDLESS, Limits(seconds=0.3))
+    assert (endless.kind, endless.error) == ("timeout", "still running after 0.3 s")
+    slow = COUNTING + "SELECT MAX(i) FROM (SELECT i FROM n LIMIT 1000000)"
+    assert judge(shop, "SELECT 1000000", slow, Limits()).kind == "correct"
+    clock = types.SimpleNamespace(monotonic=iter([0, 29.999]).__next__)
+    monkeypatch.setattr("jaxft.sql.execution.time", clock)
+    assert judge(shop, "SELECT 1000000", slow, Limits()).kind == "timeout"

@@ -162,7 +162,7 @@ class Prompter:
     def prompts(self, questions: Sequence[Question], matches: Sequence[Sequence[Match]]) -> list[str]:
         context = self.context
         sizes = context.count_tokens([self._without_schema(question, ()) for question in questions])
-        answer_sizes = context.count_tokens([question.sql for question in questions])
+        answer_sizes = context.count_tokens([self._answer(question) for question in questions])
         prompts = []
         for question, found, size, answer_size in zip(questions, matches, sizes, answer_sizes, strict=True):
             budget = context.room - size - max(context.answer_room, answer_size) - _MARGIN
@@ -174,6 +174,12 @@ class Prompter:
             before, after = self.fitter.style.around(question.question, question.evidence, shown)
             prompts.append(before + schema + after)
         return prompts
+
+    def _answer(self, question: Question) -> str:
+        """About as long as the answer will be in any template's form."""
+        if question.reasoning and self.context.trains_reasoning:
+            return f"<think>\n{question.reasoning}\n</think>\n\n{question.sql}"
+        return question.sql
 
     def _without_schema(self, question: Question, matches: Sequence[Match]) -> str:
         return "".join(self.fitter.style.around(question.question, question.evidence, matches))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import sqlite3
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -28,6 +29,8 @@ _FORMS = {
     "minidev": (("mini_dev_sqlite.json", "dev_databases"),),
     "test": (("test.json", "test_databases"), ("test.json", "test_database"), ("test.json", "database")),
 }
+# BIRD's newer question files on the Hub, such as dev_20251106-00000-of-00001.json. The original's name wins.
+_HUB_NAME = r"{}(_\d{{8}})?(-00000-of-00001)?\.jsonl?"
 DATABASE_FOLDERS = tuple(dict.fromkeys(folder for forms in _FORMS.values() for _, folder in forms))
 # Users also call a folder "database" that has a benchmark somewhere in it.
 _NOT_SEARCHED = {"__MACOSX", *DATABASE_FOLDERS} - {"database"}
@@ -103,6 +106,12 @@ def _candidates(root: Path, name: str) -> Iterator[Split]:
     """The splits of this name under `root`, at most one for each folder. Their databases may be missing."""
     for folder in _folders(root):
         forms = [Split(name, folder / file, folder / databases) for file, databases in _FORMS[name]]
+        forms += [
+            Split(name, file, folder / f"{name}_databases")
+            for place in (folder, folder / "data")
+            for file in _files(place, (".json", ".jsonl"))
+            if re.fullmatch(_HUB_NAME.format(name), file.name) and (folder / f"{name}_databases").is_dir()
+        ]
         if found := [split for split in forms if os.path.isfile(split.questions)]:
             yield next((split for split in found if split.databases.is_dir()), found[0])
 
@@ -195,7 +204,7 @@ class QuestionTable:
     def _nested(self, folder: Path, db_id: str) -> Path | None:
         """A database kept as the benchmarks keep theirs, since a user may name their question file."""
         stem = self.questions.stem
-        names = (f"{stem}_databases", f"{stem}_database", *DATABASE_FOLDERS, "")
+        names = (f"{stem}_databases", f"{stem}_database", *DATABASE_FOLDERS, "databases", "")
         paths = (nested_database(folder / name, db_id) for name in names)
         return next(filter(None, paths), None) if db_id else None
 
@@ -204,7 +213,10 @@ def is_own(path: Path) -> bool:
     """Whether `path` means a table of questions, and not a benchmark's folder."""
     if os.path.isfile(path):
         return True
-    return bool(_files(path, DATABASE_SUFFIXES)) and not has_split(path)
+    has_databases = _files(path, DATABASE_SUFFIXES) or (
+        os.path.isdir(path / "databases") and _files(path, TABLE_SUFFIXES)
+    )
+    return bool(has_databases) and not has_split(path)
 
 
 def find_table(path: Path, *, others: Collection[Path] = (), home: Path | None = None) -> QuestionTable:
@@ -217,6 +229,7 @@ def find_table(path: Path, *, others: Collection[Path] = (), home: Path | None =
     if os.path.isdir(path):
         taken = {other.resolve() for other in others}
         tables = [table for table in _files(path, TABLE_SUFFIXES) if table.resolve() not in taken]
+        tables = [table for table in tables if table.name != "tables.json"] or tables  # SynSQL's schemas.
         if len(tables) > 1:
             raise UserError(f"{path} holds several tables: {_listed(tables)}. Name the file that you mean.")
         if not tables:
@@ -226,7 +239,12 @@ def find_table(path: Path, *, others: Collection[Path] = (), home: Path | None =
             )
         path = tables[0]
     homes = [] if home is None else [home if os.path.isdir(home) else home.parent]
-    return QuestionTable(path, [path.parent, *homes])
+    if home is not None and os.path.isdir(home) and not is_own(home):
+        homes += [split.databases.parent for name in _FORMS for split in _candidates(home, name)]
+    # The Hub keeps a data set's files in a folder called data.
+    return QuestionTable(
+        path, [path.parent, *homes, *([path.parent.parent] if path.parent.name == "data" else [])]
+    )
 
 
 SOURCE = Path(__file__).parent / "sample_data"

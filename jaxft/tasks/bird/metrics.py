@@ -16,6 +16,7 @@ METRICS = ("execution_accuracy", "soft_f1")
 DIFFICULTIES = ("simple", "moderate", "challenging")
 COMMON_FAILURES = ("syntax", "unknown_column", "wrong_rows", "timeout")
 TIMINGS = 100
+_USUAL_EMPTY_SHARE = 0.1
 _REWARDS = ((2.0, 1.25), (1.0, 1.0), (0.5, 0.75), (0.25, 0.5), (0.0, 0.25))
 
 
@@ -34,7 +35,19 @@ def score(database: Path, gold_sql: str, sql: str, limits: Limits, *, r_ves: boo
             error = problem and f"not timed: {problem}"
     values = {"execution_accuracy": 100.0 * (outcome.kind == "correct"), "soft_f1": 100.0 * outcome.soft_f1}
     speed = {"r_ves": speed_reward(ratios)} if r_ves else {}
-    return Score(values | speed, {"sql": sql, "outcome": outcome.kind, "error": error})
+    details: dict[str, object] = {"sql": sql, "outcome": outcome.kind, "error": error}
+    return Score(values | speed, details | ({"gold_rows": 0} if outcome.is_gold_empty else {}))
+
+
+def empty_gold_warning(scores: Sequence[Score]) -> str:
+    """Where the gold query finds nothing, so does almost any wrong one. Empty if that is rare."""
+    count = sum("gold_rows" in score.details for score in scores)
+    if count <= _USUAL_EMPTY_SHARE * len(scores):
+        return ""
+    return (
+        f"{count:,} of {len(scores):,} gold queries return no rows, so any query that returns none counts as "
+        "correct there. Check that the databases hold their data."
+    )
 
 
 def speed_reward(ratios: Sequence[float]) -> float:

@@ -1,7 +1,6 @@
-"""The text that the model reads, and the SQL in the text that it writes."""
+"""The text that the model reads: a schema and a question, in one of two styles."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -10,10 +9,6 @@ from jaxft.sql.sqlite import quote
 from jaxft.sql.values import Match
 
 INSTRUCTION = "Answer with one SQLite query.\n"
-
-_FENCE = re.compile(
-    r"```(?:[ \t]*(?:sqlite3?|sql)\b|(?!select\b)[\w+-]*[ \t\r]*\n)?(.*?)(?:```|\Z)", re.S | re.I
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,16 +48,6 @@ def _comment(table: Table, column: Column, detail: Detail) -> str:
         values = []  # Row numbers tell the model nothing.
     parts = [", ".join(map(literal, values)), column.description if detail.descriptions else ""]
     return " -- " + " | ".join(filter(None, parts)) if any(parts) else ""
-
-
-def extract_sql(text: str) -> str:
-    """The first Markdown code block, closed or not; without one, the whole text."""
-    # In a bare query, three backticks in a row belong to a quoted name or a string.
-    is_query = re.match(r"\s*(SELECT|WITH)\s", text) and "\n```" not in text
-    block = None if is_query else _FENCE.search(text)
-    if block and block[1].strip():
-        return block[1].strip()
-    return text.strip().removesuffix("\n```").strip()
 
 
 class Style(Protocol):

@@ -9,7 +9,9 @@ from typing import Any
 
 from jaxft.errors import UserError
 from jaxft.readers import files, tables
+from jaxft.readers.json_records import read_json_records
 from jaxft.system import storage
+from jaxft.tasks import reasoning
 from jaxft.tasks.bird.layout import QuestionTable, Split
 
 SEPARATOR = "\t----- bird -----\t"
@@ -20,7 +22,8 @@ Source = Split | QuestionTable
 _COLUMNS = {
     "db_id": ("db_id", "database"),
     "question": ("question", "questions", "natural_language_question", "nl", "prompt"),
-    "evidence": ("evidence", "hint"),
+    "evidence": ("evidence", "hint", "external_knowledge"),
+    "reasoning": ("cot", *reasoning.FIELDS),
     "SQL": ("sql", "gold_sql", "sql_query", "query"),
     "difficulty": ("difficulty",),
 }
@@ -39,6 +42,7 @@ class Question:
     difficulty: str = ""
     place: str = ""
     """The file and line, for messages."""
+    reasoning: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +73,11 @@ def _text(record: Mapping[str, Any], key: str, place: str, *, required: bool) ->
 
 
 def _benchmark_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    records = files.read_json(path)
+    # BIRD's newer files are JSON Lines, under either suffix.
+    is_lines = re.match(r'\s*\{.*"question"', next(files.read_lines(path, 2**20), ""))
+    records = (
+        [record for _, record in read_json_records(path, ["question"])] if is_lines else files.read_json(path)
+    )
     if not isinstance(records, list) or not records:
         raise UserError(
             f"{path} holds {reprlib.repr(records)}. It must be a JSON list of one or more "
@@ -114,6 +122,7 @@ def read_questions(source: Source, *, needs_sql: bool = True) -> list[Question]:
             sql=sql if is_benchmark and sql.strip() else sql.strip(),
             difficulty=_text(record, "difficulty", place, required=False).strip().lower(),
             place=place,
+            reasoning=_text(record, "reasoning", place, required=False).strip(),
         )
         questions.append(question)
     return questions

@@ -11,18 +11,25 @@ from typing import Any, ClassVar, Literal
 from jaxft.errors import UserError
 from jaxft.sql import execution
 from jaxft.sql.execution import QueryResult
+from jaxft.sql.extraction import extract_sql
 from jaxft.sql.sqlite import SCANNED_ROWS, read_schema
 from jaxft.sql.values import Match, match_values
 from jaxft.sql.worker import Limits
 from jaxft.system import cache
+from jaxft.tasks import reasoning
 from jaxft.tasks.base import Context, Example, ReportLayout, Score, Task
 from jaxft.tasks.bird import layout, metrics, prompt, question_files
 from jaxft.tasks.bird.descriptions import describe
 from jaxft.tasks.bird.fitting import Prompter, SchemaFitter
 from jaxft.tasks.bird.layout import sample_folder
 from jaxft.tasks.bird.metrics import DIFFICULTIES
-from jaxft.tasks.bird.prompt import Detail, extract_sql
+from jaxft.tasks.bird.prompt import Detail
 from jaxft.tasks.bird.splits import Splits
+
+
+def query_in(answer: str) -> str:
+    """The SQL after any reasoning. Reasoning that never ends holds only drafts, and is left to fail."""
+    return answer.strip() if reasoning.is_cut_short(answer) else extract_sql(reasoning.reply(answer))
 
 
 def _path(name: str) -> Path | None:
@@ -54,7 +61,7 @@ class BirdTask(Task):
     r_ves: bool = False
     """Also score the speed of correct queries, by running each 100 times."""
     timeout: float = 30.0
-    """Seconds that one query may run."""
+    """Seconds that the gold query and the prediction may take together."""
 
     metrics: ClassVar[tuple[str, ...]] = metrics.METRICS
     report_layout = ReportLayout(
@@ -131,7 +138,8 @@ class BirdTask(Task):
         if not self.evidence:
             questions = [dataclasses.replace(question, evidence="") for question in questions]
         for question, text in zip(questions, self._prompts(questions, context), strict=True):
-            answer = [{"role": "assistant", "content": question.sql}] if question.sql else []
+            thought = {"reasoning_content": question.reasoning} if question.reasoning else {}
+            answer = [{"role": "assistant", "content": question.sql, **thought}] if question.sql else []
             info = {
                 "index": question.index,
                 "db_id": question.db_id,
@@ -164,18 +172,18 @@ class BirdTask(Task):
 
     def score(self, example: Example, prediction: str) -> Score:
         database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
-        return metrics.score(database, gold_sql, extract_sql(prediction), self._limits, r_ves=self.r_ves)
+        return metrics.score(database, gold_sql, query_in(prediction), self._limits, r_ves=self.r_ves)
 
     def vote(self, example: Example, answers: Sequence[str]) -> str:
         """The first answer with the result that most share. Those that fail have no vote."""
-        queries = [extract_sql(answer) for answer in answers]
+        queries = [query_in(answer) for answer in answers]
         with metrics.timing if self.r_ves else contextlib.nullcontext():
             return answers[execution.vote(Path(example.info["database"]), queries, self._limits)]
 
     def run(self, example: Example, prediction: str, most_rows: int) -> QueryResult:
         """Executes the SQL in a generated answer, under the guards of scoring."""
         database = Path(example.info["database"])
-        return execution.preview(database, extract_sql(prediction), most_rows, self._limits)
+        return execution.preview(database, query_in(prediction), most_rows, self._limits)
 
     def query_database(
         self,
@@ -190,6 +198,10 @@ class BirdTask(Task):
         return self.run(example, self.vote(example, sample([example.messages])[0]), rows)
 
     def summarize(self, examples: Sequence[Example], scores: Sequence[Score]) -> dict[str, float]:
+        if warning := metrics.empty_gold_warning(scores):
+            from jaxft.system import terminal  # Here, since `jaxft score` needs only the standard library.
+
+            terminal.warn(warning)
         figures = metrics.means(scores)
         groups = metrics.by_difficulty([example.info["difficulty"] for example in examples], scores)
         for name in self.metrics:
@@ -199,7 +211,7 @@ class BirdTask(Task):
     def write_predictions(self, stem: Path, examples: Sequence[Example], predictions: Sequence[str]) -> None:
         pairs = sorted(zip(examples, predictions, strict=True), key=lambda pair: pair[0].info["index"])
         entries = (
-            question_files.Prediction(str(example.info["index"]), extract_sql(text), example.info["db_id"])
+            question_files.Prediction(str(example.info["index"]), query_in(text), example.info["db_id"])
             for example, text in pairs
         )
         question_files.write_predictions(Path(f"{stem}.bird.json"), entries)

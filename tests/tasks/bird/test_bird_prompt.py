@@ -5,7 +5,8 @@ import pytest
 from bird_folders import count_tokens, load, make_database, make_split, prompt_of, record
 
 from jaxft.sql import sqlite
-from jaxft.tasks.bird.prompt import CreateTable, Detail, extract_sql
+from jaxft.sql.extraction import extract_sql
+from jaxft.tasks.bird.prompt import CreateTable, Detail
 
 SHOP_TEXT = """\
 CREATE TABLE customer (
@@ -148,7 +149,7 @@ def test_schemas_are_counted_once_and_questions_in_a_batch(tmp_path):
     "text",
     [
         " SELECT `a b` FROM t\n",
-        "Here:\n```sql\nSELECT `a b` FROM t\n```\nor\n```sql\nSELECT 2\n```",
+        "Here:\n```sql\nSELECT 2\n```\nor\n```sql\nSELECT `a b` FROM t\n```",
         "```SQLite\r\nSELECT `a b` FROM t",
         "```postgresql\nSELECT `a b` FROM t```",
         "```SELECT `a b` FROM t```",
