@@ -46,8 +46,8 @@ def disk_problem(error: BaseException) -> str | None:
     return disk_problem(error.__cause__) if error.__cause__ else None
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them all."""
+def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest known word, after `prefix`, or else lists them all."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return f"Did you mean {prefix}{nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -17,6 +17,9 @@ def main(arguments: Sequence[str]) -> None:
         metavar="CHIP[-SIZE]",
         help="v4, v5e, v5p, v6e, a100, h100 or l4, as in v5e-8 or h100-16; exits 1 if the run does not fit",
     )
+    parser.add_argument(
+        "--example", type=int, metavar="N", help="show this training example whole; the first is 0"
+    )
     arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     terminal.quiet_libraries()
@@ -25,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from jaxft.commands.plan import show_plan
 
-    if not show_plan(config, options.target):
+    if not show_plan(config, options.target, options.example):
         sys.exit(1)
 
 

@@ -21,7 +21,7 @@ def prepare(label: str, data: Path, keys: dict[str, str]) -> None:
     )
     adapted.base.example_encoder  # noqa: B018 - loading the tokenizer does not depend on the data
     started = time.perf_counter()
-    stream = data_setup.plan_stream(config, adapted, data_setup.read_splits(config, adapted.base, "train"))
+    stream = data_setup.plan_stream(config, adapted, data_setup.read_splits(config, adapted.base, "train")[0])
     seconds, rows = time.perf_counter() - started, stream.epochs[0]
     fill = sum(used_tokens(stream.sequences, row) for row in rows) / (len(rows) * config.row_length)
     terminal.say(f"{label}: {seconds:.1f} s; the rows are {fill:.1%} full")

@@ -47,4 +47,6 @@ def make_adapter(
         kinds = {adapter.peft_type: name for name, adapter in KINDS.items() if adapter.peft_type}
         if not (kind := kinds.get(settings.get("peft_type", str))):
             raise settings.refuse("peft_type", f"Supported: {' and '.join(kinds)}.")
+    if config.modules_to_save and kind != "lora":
+        raise UserError(f"adapter.modules_to_save is for LoRA, and adapter.kind is {kind}.")
     return KINDS[kind](dataclasses.replace(config, kind=kind), base, plain, folders, tasks)

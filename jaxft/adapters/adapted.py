@@ -31,8 +31,8 @@ class AdaptedModel:
         """Builds the network with its adapter, for any devices. It reads no tensor."""
         model = self.base.architecture.model(spec, runtime)
         self.adapter.attach(model)
-        if self.base.new_tokens and model.adapter_paths():
-            attach_new_rows(model, self.base.new_tokens)
+        if self.adapter.tokens and model.adapter_paths():
+            attach_new_rows(model, self.adapter.tokens)
         return model
 
     def prefix_index(self, task: str | None) -> int:
@@ -48,15 +48,18 @@ class AdaptedModel:
         base, shapes = self.base, self.model.abstract_trainable()
         if not self.model.adapter_paths():
             return base.load(self.model, dict.fromkeys(shapes, np.float32))
-        stored = self.adapter.stored_weights(self.model)
+        stored, own = self.adapter.stored_weights(self.model), self.model.adapter_paths()
 
         def value(path: str) -> np.ndarray:
             if path in stored:
                 return stored[path]
             if path.endswith(".new_rows"):
-                whole = base.tensors[base.names(path.replace("new_rows", "weight"))[0]]
-                return whole.read([slice(base.new_tokens.start, base.new_tokens.stop)]).astype(np.float32)
+                return base.table(path.removesuffix(".new_rows")).rows(self.adapter.tokens)
             generator = np.random.default_rng([seed, zlib.crc32(path.encode())])
             return self.adapter.initial_value(path, shapes[path].shape, generator)
 
-        return {path: sharding.place(value(path), shape.sharding) for path, shape in shapes.items()}
+        weights = base.load(self.model, dict.fromkeys(shapes.keys() - {*stored, *own}, np.float32))
+        return {
+            path: weights[path] if path in weights else sharding.place(value(path), shape.sharding)
+            for path, shape in shapes.items()
+        }

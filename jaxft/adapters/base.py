@@ -39,15 +39,29 @@ class Adapter:
     """The tasks that each have their own copy of the adapter. Empty if one serves all."""
     modules: Sequence[str] = ()
     """The paths of the layers whose weights change when it is merged."""
+    saved_modules: Sequence[str] = ()
+    """The paths of the base's layers that train whole."""
+    base_tokens: Sequence[int] = ()
+    """Tokens of the base's own vocabulary whose rows train."""
     prefix_length: int = 0
     """How many keys and values it puts before each example."""
 
     method = "full fine-tuning"
     peft_type = ""  # As in adapter_config.json. Empty: there is nothing to export but merged weights.
     can_merge = peft_loads_new_rows = True
+    starts_as_base = True  # Whether the model is the same with the untrained adapter as without.
 
     def __post_init__(self) -> None:
         """Checks `config` against the model, and opens `folders`."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """All whose rows in the embedding and the head train on their own."""
+        return [] if "head" in self.saved_modules else [*self.base.new_tokens, *self.base_tokens]
+
+    def train_rows(self, tokens: Sequence[int]) -> bool:
+        """Lets the model learn to write these tokens, or returns False. Call it before `attach`."""
+        return True
 
     def attach(self, model: Model) -> None:
         """Changes `model` in place, adding weights of the kind `AdapterParam`."""

@@ -3,28 +3,28 @@
 import dataclasses
 import functools
 import math
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxft.adapters.base import Adapter, Change, PeftContents
-from jaxft.config.keys import AdapterConfig
+from jaxft.adapters.lora_layers import LoraEmbedding, LoraLinear
 from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.families import weight_map
 from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder, tensors
 from jaxft.hf.base_model import BaseModel
+from jaxft.hf.peft_folder import PREFIX
 from jaxft.models.base import Model, Weights, is_stacked
-from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, declare, fold_in, project
+from jaxft.models.layers import Embedding, Linear, Norm, UnfrozenParam, declare
 
-_PREFIX = "base_model.model."
+_TABLES = {"embedding", "head"}
+_LIST_TOKENS = "If the adapter added tokens, list them in model.special_tokens, in order."
 _T5_EMBEDDINGS = ("encoder.embed_tokens", "decoder.embed_tokens")
 # Variants that change the result without adding a tensor that would give them away.
 _UNSUPPORTED = (
@@ -42,25 +42,48 @@ class Lora(Adapter):
     method, peft_type = "LoRA", "LORA"
 
     def __post_init__(self) -> None:
-        base, plain, folders = self.base, self.plain, self.folders
-        nodes = (path for path, node in nnx.iter_graph(plain) if isinstance(node, Linear | Embedding))
-        adaptable = [".".join(map(str, path)) for path in nodes]
-        if folders:
-            self._open(folders[0], adaptable)
-        self.modules = weight_map.find_targets(base.family, self.config.targets, adaptable)
-        if {"embedding", "head"} & {*self.modules} and (base.new_tokens or base.architecture.declares_tied):
+        base, family = self.base, self.base.family
+        layers = {
+            ".".join(map(str, path)): node
+            for path, node in nnx.iter_graph(self.plain)
+            if isinstance(node, Linear | Embedding | Norm)
+        }
+        adaptable = [path for path, node in layers.items() if not isinstance(node, Norm)]
+        if self.folders:
+            self._open(self.folders[0], adaptable)
+        saved, key = self.config.modules_to_save, "adapter.modules_to_save"
+        self.saved_modules = weight_map.find_targets(family, saved, list(layers), key)
+        targets = weight_map.find_targets(family, self.config.targets or family.lora_targets, adaptable)
+        self.modules = [module for module in targets if module not in self.saved_modules]
+        if not self.modules:
+            raise UserError(f"{key} holds all of adapter.targets, which leaves nothing for LoRA.")
+        if _TABLES & {*self.modules} and (base.new_tokens or base.architecture.declares_tied):
             reason = "both LoRA and the rows of added tokens" if base.new_tokens else "T5's LoRA"
             raise UserError(
                 f"peft cannot hold {reason} on the embedding or the head. "
                 "Take those two out of adapter.targets."
             )
+        if (base.new_tokens or self.base_tokens) and len(_TABLES & {*self.saved_modules}) == 1:
+            both = " and ".join(self.target_names(sorted(_TABLES)))
+            raise UserError(f"Where tokens' rows train, {key} must hold both or neither of {both}.")
+
+    def train_rows(self, tokens: Sequence[int]) -> bool:
+        if changed := _TABLES & {*self.modules, *self.saved_modules}:
+            return "head" in changed
+        if self.base.architecture.declares_tied:
+            return False
+        self.base_tokens = sorted({*self.base_tokens, *tokens})
+        return True
 
     def attach(self, model: Model) -> None:
-        for path in self.modules:
+        for path in (*self.modules, *self.saved_modules):
             *parents, name = path.split(".")
             parent: Any = functools.reduce(getattr, parents, model)
             layer = getattr(parent, name)
-            if isinstance(layer, Embedding):
+            if path in self.saved_modules:
+                for (leaf,), weight in nnx.to_flat_state(nnx.state(layer)):
+                    setattr(layer, str(leaf), declare(weight.get_value().shape, weight.axes, UnfrozenParam))
+            elif isinstance(layer, Embedding):
                 setattr(parent, name, LoraEmbedding(layer, self.config))
             else:
                 setattr(parent, name, LoraLinear(layer, self.config, path))
@@ -98,12 +121,15 @@ class Lora(Adapter):
             "target_modules": self.target_names(self.modules),
             "bias": "none",
         }
-        if base.new_tokens:
+        if self.saved_modules:  # By their whole names, since peft takes `norm` for every name that ends so.
+            whole = (name for module in self.saved_modules for name in peft_names(base, f"{module}.weight"))
+            config["modules_to_save"] = [name.removeprefix(PREFIX).removesuffix(".weight") for name in whole]
+        if self.tokens:
             names = self.target_names(["embedding"] if base.spec.tied else ["embedding", "head"])
-            config["trainable_token_indices"] = {name: list(base.new_tokens) for name in names}
+            config["trainable_token_indices"] = dict.fromkeys(names, self.tokens)
             if base.spec.head_bias:  # Resizing in transformers would give it other new entries.
                 bias = base.tensors[base.names("head.bias")[0]].read()
-                arrays[f"{_PREFIX}{weight_map.HEAD}.token_adapter.base_layer.bias"] = bias
+                arrays[f"{PREFIX}{weight_map.HEAD}.token_adapter.base_layer.bias"] = bias
             if _has_untied_rows(base):
                 _untie_rows(base, config["trainable_token_indices"], arrays)
         return {"": PeftContents(config, arrays)}
@@ -116,8 +142,8 @@ class Lora(Adapter):
                 raise settings.refuse(name, "Supported: LoRA and rsLoRA with one rank and alpha.")
         if settings.values.get("init_lora_weights") not in _HARMLESS_INITIALISATIONS:
             raise settings.refuse("init_lora_weights", "It changes the base's weights. Convert it in peft.")
-        old_head, head = (f"{_PREFIX}{name}." for name in (base.family.modules["head"], weight_map.HEAD))
-        stored = tensors.list_file(folder / peft_folder.WEIGHTS_FILE)
+        old_head, head = (f"{PREFIX}{name}." for name in (base.family.modules["head"], weight_map.HEAD))
+        stored = peft_folder.list_tensors(folder)
         self._stored = {name.replace(old_head, head): tensor for name, tensor in stored.items()}
         peft_folder.check_base(folder, base)
         rank, alpha = settings.size("r"), settings.get("lora_alpha", float)
@@ -128,42 +154,79 @@ class Lora(Adapter):
             raise UserError(f"{folder} adapts no layer of {base.source.name}. It is for another model.")
         targets = tuple(self.target_names(found))
         self.config = dataclasses.replace(self.config, rank=rank, alpha=alpha, targets=targets)
+        # peft keeps a tied head the same as a resized embedding, but gives each saved module its own copy.
+        is_copied = settings.values.get("modules_to_save") and not settings.values.get("ensure_weight_tying")
+        self._shares_tables = base.stored_spec.tied and not is_copied
+        listed = settings.values.get("trainable_token_indices") or {}
+        by_name = listed if isinstance(listed, dict) else {base.family.modules["embedding"]: listed}
+        embedding = base.family.modules["embedding"].rpartition(".")[2]
+        self._listed = {
+            "embedding" if name.endswith(embedding) else "head": tokens
+            for name, tokens in by_name.items()
+            if weight_map.is_table(base.family, name)
+        }
+        if not base.architecture.declares_tied:
+            named = {token for tokens in self._listed.values() for token in tokens}
+            self.base_tokens = sorted(named - {*base.new_tokens})
+            if max(named, default=0) >= base.declared_spec.vocabulary:
+                raise UserError(f"{folder} trains rows of tokens that the model lacks. {_LIST_TOKENS}")
 
     def stored_weights(self, model: Model) -> Weights:
-        """The stored adapter's weights, by path. Rows for tokens that it does not have are left out."""
+        """The stored adapter's weights, by path. A layer to train whole that it lacks is left out."""
         if not self.folders:
             return {}
-        parameters, unread, weights = model.parameters(), dict(self._stored), {}
-        (head,) = peft_names(self.base, "head.new_rows")
-        if _has_untied_rows(self.base) and head in unread:  # Undoes `_untie_rows`.
+        base, unread, weights = self.base, dict(self._stored), {}
+        if _has_untied_rows(base):  # Copies, which `_untie_rows` made.
             unread = {name: unread[name] for name in unread if ".embed_tokens.token_adapter" not in name}
-            rows = unread[head].shape[0] - 1
-            unread[head] = dataclasses.replace(unread[head], shape=(rows, model.spec.width))
-        for path in model.adapter_paths():
-            names, shape = peft_names(self.base, path), parameters[path].shape
-            if path.endswith(".new_rows") and names[0] not in unread:
-                continue
-            layer_shape = shape[1:] if is_stacked(path) else shape
-            for name in names:
-                if name not in unread or unread[name].shape != layer_shape:
-                    raise UserError(
-                        f"{self.folders[0]} has no {name} of shape {layer_shape}. It is "
-                        "for another model or other added tokens, or adapts only some layers (not supported)."
-                    )
-            layers = [unread.pop(name).read()[: layer_shape[0]] for name in names]
-            weights[path] = np.stack(layers).reshape(shape).astype(np.float32)
+        unwrapped = {peft_folder.plain_name(name): name for name in unread}
+        for path, array in model.abstract_trainable().items():
+            module, _, leaf = path.rpartition(".")
+            names = [unwrapped.get(peft_folder.plain_name(name), name) for name in peft_names(base, path)]
+            if leaf == "new_rows":
+                weights[path] = base.table(module).rows(self.tokens)
+                self._put_listed_rows(module, weights[path], self.tokens, unread)
+            elif module not in self.saved_modules or names[0] in unread:
+                shape = array.shape[1:] if is_stacked(path) else array.shape
+                layers = [self._take(name, shape, unread) for name in names]
+                weights[path] = np.stack(layers).reshape(array.shape).astype(np.float32)
+        for module in sorted(_TABLES & {*self.saved_modules}):
+            if (path := f"{module}.weight") in weights:
+                self._put_listed_rows(module, weights[path], range(len(weights[path])), unread)
+        tables = ["embedding.weight", "head.weight"]
+        if self._shares_tables and (found := [weights[path] for path in tables if path in weights]):
+            weights |= dict.fromkeys(tables, found[0])
         for name, tensor in unread.items():
             if not self._copies_the_base(name, tensor, model):
                 raise UserError(
-                    f"{self.folders[0]} holds {name}, which plain LoRA has no place for. If the adapter "
-                    "added tokens, list them in model.special_tokens, in order. "
-                    "Saved modules and trained biases are not supported."
+                    f"{self.folders[0]} holds {name}, which plain LoRA has no place for. {_LIST_TOKENS} "
+                    "Trained biases are not supported."
                 )
         return weights
 
+    def _take(self, name: str, shape: tuple[int, ...], unread: dict[str, tensors.Stored]) -> np.ndarray:
+        if name not in unread or unread[name].shape != shape:
+            raise UserError(
+                f"{self.folders[0]} has no {name} of shape {shape}. It is for another model or other added "
+                "tokens, or adapts only some layers (not supported)."
+            )
+        return unread.pop(name).read()
+
+    def _put_listed_rows(
+        self, module: str, rows: np.ndarray, tokens: Sequence[int], unread: dict[str, tensors.Stored]
+    ) -> None:
+        """Overwrites those `rows` [len(tokens), E] that the folder's `trainable_token_indices` trained."""
+        (name,) = peft_names(self.base, f"{module}.new_rows")
+        if name in unread:
+            listed = self._listed.get(module) or self._listed.get("embedding", [])
+            for token, row in zip(
+                listed, self._take(name, (len(listed), rows.shape[1]), unread), strict=True
+            ):
+                if token in tokens:
+                    rows[tokens.index(token)] = row
+
     def _copies_the_base(self, name: str, tensor: tensors.Stored, model: Model) -> bool:
         """Whether the tensor is the base's: peft saves a whole embedding or head that it adapts."""
-        plain = name.replace(".token_adapter", "").replace(".base_layer", "")
+        plain = peft_folder.plain_name(name)
         for path in (*model.base_paths(), "head.weight"):
             if not is_stacked(path) and peft_names(self.base, path) == [plain]:
                 own = self.base.tensors[self.base.names(model.stored_at(path))[0]].read()
@@ -181,7 +244,7 @@ def peft_names(base: BaseModel, path: str) -> list[str]:
     elif leaf.startswith("lora_"):
         leaf = f"lora_embedding_{factor}" if module == "embedding" else f"lora_{factor}.weight"
     names = [weight_map.HEAD] if module == "head" else [name[:-1] for name in base.names(f"{module}.")]
-    return [f"{_PREFIX}{name}.{leaf}" for name in names]
+    return [f"{PREFIX}{name}.{leaf}" for name in names]
 
 
 def _has_untied_rows(base: BaseModel) -> bool:
@@ -200,57 +263,3 @@ def _untie_rows(base: BaseModel, indices: dict[str, list[int]], arrays: dict[str
     indices[weight_map.HEAD].append(0)
     for name in _T5_EMBEDDINGS:
         indices[name], arrays[embedding.replace("shared", name)] = list(base.new_tokens), arrays[embedding]
-
-
-class LoraLinear(Linear):
-    def __init__(self, base: Linear, lora: AdapterConfig, path: str) -> None:
-        self.weight, self.bias = base.weight, base.bias
-        (outputs, inputs), (output_axis, input_axis) = base.weight.get_value().shape, base.weight.axes
-        a_rank, b_rank = (None, "rank") if input_axis == "width" else ("rank", None)
-        self.lora_a = declare((lora.rank, inputs), (a_rank, input_axis), AdapterParam)
-        self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
-        self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
-        self.stream = zlib.crc32(path.encode()) >> 1
-
-    def __call__(
-        self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
-    ) -> jax.Array:
-        """[R, T, inputs] to [R, T, outputs]. Dropout needs `keys` [R]; without them any leading axes do."""
-        outputs, scale = super().__call__(inputs, keys, dtype), self.scale
-        if keys is not None and self.dropout:
-            kept = _kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout, first_token)
-            inputs = jnp.where(kept, inputs, 0)
-            scale /= 1 - self.dropout
-        return outputs + project(project(inputs, self.lora_a[...]) * scale, self.lora_b[...], dtype)
-
-
-class LoraEmbedding(Embedding):
-    def __init__(self, base: Embedding, lora: AdapterConfig) -> None:
-        self.weight = base.weight
-        vocabulary, width = base.weight.get_value().shape
-        self.lora_a = declare((lora.rank, vocabulary), ("rank", "vocabulary"), AdapterParam)
-        self.lora_b = declare((width, lora.rank), ("width", None), AdapterParam)
-        self.scale = lora.alpha / lora.rank
-
-    def __call__(self, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
-        """Embeds tokens [R, T] as [R, T, E]."""
-        low_rank = (self.lora_a[...].T[tokens] * self.scale).astype(dtype)
-        return super().__call__(tokens, dtype) + project(low_rank, self.lora_b[...])
-
-
-def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float, first_token: Any = 0) -> jax.Array:
-    """Which entries dropout keeps, [R, *shape], for `keys` [R].
-
-    It is a keyed hash of each entry's index. JAX's own generator takes ten times the arithmetic.
-    """
-
-    def one_row(key: Any) -> jax.Array:
-        offset, salt = jax.random.bits(key, (2,), jnp.uint32)
-        tokens, columns = (jnp.arange(size, dtype=jnp.uint32) for size in shape)
-        # The offset goes in first, or the layer scan would keep the whole array of indices as a constant.
-        bits = ((tokens + jnp.uint32(first_token)) * shape[1] + offset)[:, None] + columns
-        # The constants are those of Chris Wellons's lowbias32.
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) ^ salt
-        return (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B) >= jnp.uint32(rate * 2**32)
-
-    return jax.vmap(one_row)(keys)

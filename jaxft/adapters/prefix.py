@@ -1,6 +1,7 @@
 """Prefix tuning, in peft's form: learned keys and values before each example, in every decoder layer."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _TENSOR = "prompt_embeddings"
 
 class PrefixTuning(Adapter):
     method, peft_type = "prefix tuning", "PREFIX_TUNING"
-    can_merge = peft_loads_new_rows = False
+    can_merge = peft_loads_new_rows = starts_as_base = False
 
     def __post_init__(self) -> None:
         config, base, plain, folders = self.config, self.base, self.plain, self.folders
@@ -39,6 +40,9 @@ class PrefixTuning(Adapter):
         if folders:
             self.config = dataclasses.replace(config, prefix_length=len(self._stored[0][0]), prefix_hidden=0)
         self.prefix_length = self.config.prefix_length
+
+    def train_rows(self, tokens: Sequence[int]) -> bool:
+        return False  # peft could not load them.
 
     def attach(self, model: Model) -> None:
         count, stacks = len(self.tasks) or 1, self.base.architecture.stacks

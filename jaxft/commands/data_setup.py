@@ -6,7 +6,7 @@ from typing import Any
 from jaxft.adapters.adapted import AdaptedModel
 from jaxft.config import Config
 from jaxft.data.corpus import Corpus
-from jaxft.data.encode import Splits
+from jaxft.data.encode import Split, Splits
 from jaxft.data.rows import Packing
 from jaxft.data.stream import Mixture, Stream, epoch_counts
 from jaxft.decoding.generator import BaseGenerator
@@ -19,21 +19,39 @@ from jaxft.system import terminal
 from jaxft.tracking import summaries
 
 
-def read_splits(config: Config, base: BaseModel, name: str) -> Splits:
-    """The split called `name`, tokenised, of each task that has one."""
+def read_splits(config: Config, base: BaseModel, *names: str) -> list[Splits]:
+    """For each name, the split of that name, tokenised, of each task that has one.
+
+    They are read together, since one template must serve them all.
+    """
     if not config.tasks:
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
-    splits = {}
-    keys = config.evaluation
+    encoder, keys = base.example_encoder, config.evaluation
     limits: dict[str, Any] = {"max_new_tokens": keys.max_new_tokens, "limit": keys.limit}
-    for task_name, task in config.tasks.items():
-        split = base.example_encoder.split(task, name, **({} if name == "train" else limits))
+
+    def read_all() -> dict[tuple[str, str], Split]:
+        return {
+            (name, task_name): encoder.split(task, name, **({} if name == "train" else limits))
+            for name in names
+            for task_name, task in config.tasks.items()
+        }
+
+    found = read_all()
+    while place := encoder.settle_rewriting(found.values()):
+        terminal.say(f"The chat template cannot show {place} as it is, so all like it are rewritten too.")
+        found = read_all()
+    encoder.settle_thinking(
+        [found[names[0], task_name] for task_name in config.tasks], trains="train" in names
+    )
+    kept: dict[str, Splits] = {name: {} for name in names}
+    for (name, task_name), split in found.items():
+        task = config.tasks[task_name]
         if split.conversations or split.corpus() or name == "train":
             summaries.describe_split(task_name, name, split)
-            splits[task_name] = task, split
+            kept[name][task_name] = task, split
         elif name == "validation" and task.validation_path:
             terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
-    return splits
+    return list(kept.values())
 
 
 def shares_prefixes(config: Config, adapted: AdaptedModel) -> bool:
@@ -93,7 +111,8 @@ def make_generator(
     base, keys = adapted.base, config.evaluation
     sampling = Sampling() if greedy else Sampling(keys.temperature, keys.top_p, keys.samples, config.seed)
     packing = evaluation_packing(config, adapted)
-    stops = base.stop_tokens(base.example_encoder.chat.terminator)
+    chat = base.example_encoder.chat
+    stops = base.stop_tokens(chat.terminator, chat.call_terminator)
     return base.architecture.generator(adapted.model, packing, limit, stops, sampling, keys.beams)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxft.adapters import KINDS
 from jaxft.commands import data_setup, model_setup
 from jaxft.config import loading
 from jaxft.devices import hosts
@@ -34,8 +35,7 @@ def run_evaluation(
         out = RunFolder(folder.path / "evaluations" / f"{split}-{step}{suffix}")
     else:
         recipe, checked = loading.load_config(source, keys)
-        # An untrained prefix changes the model, and untrained LoRA does not.
-        if checked.adapter.kind == "prefix":
+        if not KINDS[checked.adapter.kind].starts_as_base:  # Then plain LoRA stands in for it.
             adapter = dataclasses.replace(checked.adapter, kind="lora", targets=("all-linear",))
             checked = dataclasses.replace(checked, adapter=adapter)
         (config, adapted), step, tuned = model_setup.open_model(checked), 0, None
@@ -46,7 +46,7 @@ def run_evaluation(
         raise UserError(f"{out.path} holds a run, whose results would be replaced. Use --run {out.path}.")
     storage.require_writable(out.path, f"output_dir={out.path}")
     data_setup.describe_model(config, adapted)
-    splits = data_setup.read_splits(config, adapted.base, split)
+    (splits,) = data_setup.read_splits(config, adapted.base, split)
     if not splits and not config.evaluation.passkeys:
         raise UserError(f"No task has a {split} split.")
     hosts.require_same("The data", [each.digest for _, each in splits.values()])

@@ -64,10 +64,11 @@ class LoadedModel:
         """For each prompt, its `evaluation.samples` answers."""
         if isinstance(prompts, str):
             raise UserError("sample takes a list of prompts. Put the text in one.")
-        encoded, tokenizer = [self._encode(prompt) for prompt in prompts], self._base.tokenizer
+        encoded, chat = [self._encode(prompt) for prompt in prompts], self._base.example_encoder.chat
+        found = self._generator.sample(self._weights, encoded, prefix=self._prefix)
         return [
-            [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples]
-            for samples in self._generator.sample(self._weights, encoded, prefix=self._prefix)
+            [chat.answer_text(ids, prompt) for ids in samples]
+            for prompt, samples in zip(encoded, found, strict=True)
         ]
 
     def ask(
@@ -100,7 +101,6 @@ class LoadedModel:
             self._base.tokenizer.chat_template
             or not self._base.architecture.is_causal
             or (self._run and self._run.existing_record()["run"]["terminator"] is not None)
-            or any((folder / "chat_template.jinja").exists() for folder in self._adapted.adapter.folders)
         )
 
     def _encode(self, prompt: Prompt) -> list[int]:

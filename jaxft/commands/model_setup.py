@@ -13,24 +13,31 @@ from jaxft.attention import backends
 from jaxft.attention.check import Heads
 from jaxft.attention.dispatch import xla_kernel
 from jaxft.config import Config, loading
+from jaxft.data.encode import Splits
 from jaxft.devices import hosts, mesh, precision, startup
 from jaxft.errors import UserError
 from jaxft.exports.tuned import Tuned
 from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder
-from jaxft.hf.base_model import BaseModel
+from jaxft.hf.base_model import Amendments, BaseModel
 from jaxft.hf.hub import find_model
+from jaxft.hf.vocabulary import is_untrained
 from jaxft.models.spec import Runtime
 from jaxft.runs import checkpoints
 from jaxft.runs.folder import RunFolder
 from jaxft.system import terminal
 
+_EXAMPLES_SEARCHED = 10_000
 
-def open_model(config: Config, run: Mapping[str, Any] | None = None) -> tuple[Config, AdaptedModel]:
+
+def open_model(
+    config: Config, run: Mapping[str, Any] | None = None, *, reopens: bool = False
+) -> tuple[Config, AdaptedModel]:
     """Opens the model that a config names, without loading its weights.
 
     The config comes back with the base and the shape of any adapter that it loads.
-    `run` is that section of an earlier run's `config.json`, whose revision of the base is then kept.
+    `run` is that section of an earlier run's `config.json`, whose revision of the base is then kept. If it
+    `reopens` that run, the tokenizer and the template are the recorded ones too.
     """
     config, run = _with_adapters_base(config), run or {}
     startup.start_jax(config.deterministic)
@@ -39,11 +46,22 @@ def open_model(config: Config, run: Mapping[str, Any] | None = None) -> tuple[Co
     name, revision = config.model.name, config.model.revision
     if run.get("base_model") == name:
         revision = revision or run["base_revision"] or ""
-    base = BaseModel(find_model(name, revision), config.model)
+    source, prefixes = find_model(name, revision), {name: task.prefix for name, task in config.tasks.items()}
+    amendments = Amendments()
+    if reopens:
+        amendments = Amendments(run["chat_template"], run.get("tokenizer", ""), run.get("vocabulary", 0))
+    elif folder := _first_adapter(config.adapter.load_from, prefixes):
+        amendments = peft_folder.amendments(folder, source, adds_tokens=config.model.changes_tokenizer)
+        saved = {*config.adapter.modules_to_save, *peft_folder.saved_modules(folder, source, amendments)}
+        adapter_keys = dataclasses.replace(config.adapter, modules_to_save=tuple(sorted(saved)))
+        config = dataclasses.replace(config, adapter=adapter_keys)
+    base = BaseModel(source, config.model, amendments, config.adapter.modules_to_save)
     base.architecture.check_evaluation(config.evaluation.beams, config.evaluation.passkeys)
-    runtime, prefixes = make_runtime(config, base), {name: task.prefix for name, task in config.tasks.items()}
+    runtime = make_runtime(config, base)
     plain = base.architecture.model(base.declared_spec, runtime)
     adapter = make_adapter(config.adapter, base, plain, prefixes, run.get("prefixes", ()))
+    if reopens:
+        adapter.base_tokens = run.get("trained_rows", ())
     return dataclasses.replace(config, adapter=adapter.config), AdaptedModel(base, adapter, runtime)
 
 
@@ -57,6 +75,7 @@ def open_run(
         del values[name]
     # Without tasks the model is never run, and xla is the backend that needs no check.
     values["model"] |= {"name": record["base_model"], "attention": "auto" if with_tasks else "xla"}
+    values["model"]["chat_template"] = ""  # The record holds its text.
     values["adapter"]["load_from"] = ""  # The checkpoints have taken its place.
     for task in values.get("tasks", {}).values():
         task["prefix"] = ""
@@ -65,7 +84,7 @@ def open_run(
     for name in overrides:
         if name.startswith("adapter.") or (name.startswith("tasks.") and name.endswith(".prefix")):
             raise UserError(f"{name} cannot change for a run's checkpoint. Use --config instead of --run.")
-    config, adapted = open_model(loading.resolve(values, overrides), record)
+    config, adapted = open_model(loading.resolve(values, overrides), record, reopens=True)
     if record["base_fingerprint"] != adapted.base.fingerprint:
         raise UserError(
             f"{folder.path} was trained from {record['base_model']}, and the weights now in "
@@ -99,7 +118,7 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
         adapted.model,
         adapted.adapter,
         checkpoints.read_trainable(path, adapted.model.abstract_trainable()),
-        terminator=record["run"]["terminator"],
+        terminators=[record["run"]["terminator"], record["run"].get("call_terminator")],
         chat_template=record["run"]["chat_template"],
         scores=checkpoints.read_history(path).scores.get(step, {}),
         provenance={
@@ -107,6 +126,40 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
             "Settings": {"step": step} | {name: record[name] for name in sections},
         },
     )
+
+
+def train_untrained_rows(adapted: AdaptedModel, train: Splits, earlier: Mapping[str, Any] | None) -> None:
+    """Lets the model learn the added tokens that the data has it write, and that pretraining never did.
+
+    Those are usually a base model's end of turn, without which it would never stop. `earlier` is the "run"
+    of a `config.json` to go on from, whose checkpoints settle which rows train.
+    """
+    base, adapter, used = adapted.base, adapted.adapter, set()
+    for _, split in train.values():
+        corpus = split.corpus()
+        for index in range(0, len(corpus), 1 + len(corpus) // _EXAMPLES_SEARCHED):
+            used.update(corpus[index].ids[corpus[index].trained].tolist())
+    suspects = sorted(used & base.tokenizer.added_tokens_decoder.keys() - {*adapter.tokens})
+    base.check_tensors(adapted.build(base.spec, adapted.runtime))
+    untrained = [token for token in suspects if is_untrained(base.table("head"), base.tokenizer, token)]
+    can_learn = adapter.train_rows(untrained) if untrained else True
+    if earlier is not None and {*adapter.base_tokens} != {*earlier.get("trained_rows", ())}:
+        adapter.base_tokens = earlier.get("trained_rows", ())
+        can_learn = {*untrained} <= {*adapter.base_tokens}
+    names = " ".join(base.tokenizer.convert_ids_to_tokens(untrained))
+    if not can_learn:
+        terminal.warn(
+            f"{base.source.name} was never trained to write {names}, and this run cannot teach it, so its "
+            "answers may never stop. Start a new run, with LoRA on the layers alone or on an instruct model."
+        )
+    elif untrained and adapter.base_tokens:
+        terminal.say(f"The model was never trained to write {names}, so those rows train too.")
+
+
+def _first_adapter(load_from: str, prefixes: Mapping[str, str]) -> Path | None:
+    """The PEFT folder whose tokenizer counts. One that is missing is reported when the adapter is made."""
+    named = [(load_from, ""), *((path, task) for task, path in prefixes.items())]
+    return next((peft_folder.search(path, task) for path, task in named if path), None)
 
 
 def _with_adapters_base(config: Config) -> Config:

@@ -31,7 +31,7 @@ _MOST_ALTERNATIVES = 6
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def show_plan(config: Config, target_name: str | None) -> bool:
+def show_plan(config: Config, target_name: str | None, example: int | None = None) -> bool:
     """Prints what the run would do. Returns False if it does not fit the target."""
     target = Target.named(target_name) if target_name else None
     if target:
@@ -40,12 +40,16 @@ def show_plan(config: Config, target_name: str | None) -> bool:
     on_xla = dataclasses.replace(config.model, attention="xla")
     here, adapted = model_setup.open_model(dataclasses.replace(config, mesh=MeshConfig(), model=on_xla))
     summaries.describe_base(adapted.base)
-    train, validation = (data_setup.read_splits(here, adapted.base, name) for name in ("train", "validation"))
+    train, validation = data_setup.read_splits(here, adapted.base, "train", "validation")
     ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
     stream = data_setup.plan_stream(here, adapted, train)
     summaries.describe_parameters(adapted.build(adapted.base.expected_spec, adapted.runtime))
+    if example is not None and not 0 <= example < (
+        most := max(len(each.corpus()) for _, each in train.values())
+    ):
+        raise UserError(f"--example {example}: the training examples are numbered from 0 to {most - 1}.")
     for name, (_, split) in train.items():
-        summaries.show_split(name, split.corpus(), adapted.base.tokenizer)
+        summaries.show_split(name, split.corpus(), adapted.base.tokenizer, example)
     summaries.show_epoch(stream)
     if target:
         jax.config.update("jax_enable_compilation_cache", False)  # It could not be loaded without the chip.

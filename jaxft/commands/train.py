@@ -38,8 +38,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     earlier = resuming.earlier_record(choose_folder(recipe, asked), asked.overwrite)
     config, adapted = model_setup.open_model(asked, earlier["run"] if earlier else None)
     data_setup.describe_model(config, adapted)
-    train = data_setup.read_splits(config, adapted.base, "train")
-    validation = data_setup.read_splits(config, adapted.base, "validation")
+    train, validation = data_setup.read_splits(config, adapted.base, "train", "validation")
     metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
     stream = data_setup.plan_stream(config, adapted, train)
 
@@ -49,6 +48,9 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     for start in (adapted.base.source.folder, *adapted.adapter.folders):
         if storage.is_within(start, folder.path):
             raise UserError(f"{start} lies in output_dir, and would be replaced. Set another output_dir.")
+    other = resuming.run_of(config.checkpoint.resume_from)
+    resumed = other.record() if other else earlier
+    model_setup.train_untrained_rows(adapted, train, resumed["run"] if resumed else None)
     summaries.describe_parameters(adapted.model)
     summaries.describe_placement(adapted.model, config.train)
     record = _make_record(config, adapted, train)
@@ -130,7 +132,11 @@ def _make_record(config: Config, adapted: AdaptedModel, train: Splits) -> Record
         "notices": {name: task.notice() for name, task in config.tasks.items()},
         "prefixes": list(adapted.adapter.tasks),
         "terminator": chat.terminator if chat else None,
-        "chat_template": chat.template if chat and not base.tokenizer.chat_template else None,
+        "call_terminator": chat.call_terminator if chat else None,
+        "chat_template": base.changed_template(chat.template if chat else None),
+        "tokenizer": base.amendments.tokenizer,
+        "vocabulary": base.amendments.vocabulary,
+        "trained_rows": list(adapted.adapter.base_tokens),
     }
     return loading.to_json(config) | {"run": run}
 

@@ -45,6 +45,11 @@ class ModelConfig:
     special_tokens: tuple[str, ...] = key((), "Tokens to add. Their rows train also under LoRA.")
     characters: str = key("", "Characters to add to a vocabulary that lacks them, as T5's lacks `<`.")
     new_rows: Literal["mean", "zero"] = key("mean", "How the rows of added tokens start.")
+    thinking: Literal["auto", "on", "off"] = key(
+        "auto",
+        "Whether the model reasons before it answers. `auto`: as the data does. `off` drops reasoning.",
+    )
+    chat_template: str = key("", "A Jinja file to use, and to export, in place of the model's own template.")
 
     @property
     def changes_tokenizer(self) -> bool:
@@ -62,6 +67,7 @@ class AdapterConfig:
         "Layers by their Hugging Face names, or `all-linear` for all but the head. "
         "Empty: peft's default for the family (`q_proj,v_proj` for Llama).",
     )
+    modules_to_save: tuple[str, ...] = key((), "Layers that train whole beside LoRA, such as `lm_head`.")
     prefix_length: int = key(20, "Tokens in a tuned prefix.", minimum=1)
     prefix_hidden: int = key(0, "The width of an MLP that the prefix is trained through. 0: none.", minimum=0)
     load_from: str = key("", "A PEFT folder or a run to start from. Its kind and shape are used.")

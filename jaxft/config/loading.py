@@ -82,7 +82,11 @@ def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
         tasks[name] = checks.build(task, flat, prefix)
     config = dataclasses.replace(checks.build(Config, flat, ""), tasks=tasks)
     for name in flat:
-        known = flatten(to_json(config))
+        known, (section, task_name, last) = flatten(to_json(config)), [*name.split(".", 2), "", ""][:3]
+        if section == "tasks" and task_name in tasks:
+            prefix = f"tasks.{task_name}."
+            own = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
+            raise UserError(f"Unknown config key {name}. {suggest(last, own, prefix)}")
         raise UserError(f"Unknown config key {name}. {suggest(name, known)}")
     if not config.model.name:
         raise UserError("model.name is empty. Set it to a Hugging Face Hub id or a model folder.")

@@ -1,29 +1,35 @@
-"""Conversations to token ids, through the model's own chat template."""
+"""Conversations to token ids, through the model's own chat template.
 
-import datetime
-import functools
+One rule holds for every trained turn: the tokens before it are the generation prompt that a server builds
+from the export, and the trained tokens are what the model must then write, through one terminator.
+"""
+
+import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
-
-from jaxft.data import plain_turns
-from jaxft.data.plain_turns import Messages, Tools, marks_in
+from jaxft.data import template
+from jaxft.data.template import Messages, Rewriting, Tools
+from jaxft.data.turns import PROBE_ANSWER, PROBE_CHAT, TurnWriter, without_reasoning
 from jaxft.errors import UserError
+from jaxft.tasks import reasoning
 
 Encoded = tuple[list[int], list[bool]]
 """Token ids, and for each whether it is trained."""
 
-_PLAIN_TURNS = (
-    "{% for message in messages %}### {{ message.role | capitalize }}\n{{ message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Assistant\\n' }}{% endif %}"
-)
-# For templates that print today's date, which would make each day's tokens another data set.
-_DATE = datetime.datetime(2024, 7, 26)
-_PROBE = "jaxft probe"
-_PROBE_ANSWER = {"role": "assistant", "content": _PROBE}
+REASONED = "with reasoning, which is trained"
+_STRONGEST = Rewriting(tools=True, system=template.ALL_SYSTEM_TURNS)
+
+
+class Survey(NamedTuple):
+    """What encoding found in one conversation."""
+
+    remarks: set[str]
+    rewriting: Rewriting
+    """What it needed."""
+    possible: Rewriting
+    """All that could be rewritten in it."""
 
 
 def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
@@ -36,11 +42,6 @@ def adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
-def plain_template(tokenizer: Any) -> str:
-    """For a model that has no chat template."""
-    return "{{ bos_token }}" + _PLAIN_TURNS if adds_bos(tokenizer) else _PLAIN_TURNS
-
-
 class ChatFormat:
     """Finds the trained tokens by rendering each assistant turn with and without its answer.
 
@@ -48,48 +49,67 @@ class ChatFormat:
     starts from. The template writes any BOS; the tokenizer adds nothing.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self.template = (
-            tokenizer.get_chat_template() if tokenizer.chat_template else plain_template(tokenizer)
-        )
-        # Some tokenizers keep a second template for conversations with tools.
-        self._tool_template = (
-            tokenizer.get_chat_template(tools=[{}]) if tokenizer.chat_template else self.template
-        )
-        probe = [{"role": "user", "content": "a"}, _PROBE_ANSWER]
-        closing = self._ids([self._render(probe, (), prompt=False).rpartition(_PROBE)[2]])[0]
-        added = tokenizer.added_tokens_decoder
-        marks = [token for token in closing if token in added and added[token].content.strip()]
-        self.terminator: int = marks[0] if marks else tokenizer.eos_token_id
-        if self.terminator is None:
-            raise UserError("The tokenizer has no EOS token, and its chat template ends a turn with none.")
-        self._terminator_text = tokenizer.convert_ids_to_tokens(self.terminator)
-        self.overhead = len(self.encode([probe])[0][0][0]) - sum(map(len, self._ids(["a", _PROBE])))
+    def __init__(self, tokenizer: Any, thinking: str = "auto") -> None:
+        """`thinking` is `model.thinking`."""
+        self.tokenizer, self.thinking = tokenizer, thinking
+        bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
+        self.own = template.own_template(tokenizer.chat_template or bos + template.PLAIN_TEMPLATE)
+        self.rewriting = Rewriting()
+        """What is rewritten in all conversations. One that needs more gets more, which is then counted."""
+        self.thinks = thinking == "on" or (thinking == "auto" and bool(template.exported_thinking(self.own)))
+        """Whether generation starts from the prompt for reasoning."""
+        self._writers: dict[Rewriting, TurnWriter] = {}
+        self.terminator = self._writer(Rewriting()).terminator
+        ((ids, _),), words = self.encode([PROBE_CHAT])[0], [turn["content"] for turn in PROBE_CHAT]
+        self.overhead = len(ids) - sum(map(len, self._ids(words)))
+
+    @property
+    def template(self) -> str:
+        """The one to export."""
+        return template.extended(self.own, self.rewriting, self.thinks)
+
+    @property
+    def call_terminator(self) -> int:
+        return self._writer(self.rewriting).call_terminator
 
     def prompts(
         self, conversations: Sequence[Messages], tools: Sequence[Tools] | None = None
     ) -> list[list[int]]:
         """The ids from which each conversation's last assistant turn is generated."""
-        texts = [
-            self._render(turns[:-1] if turns[-1]["role"] == "assistant" else turns, offered, prompt=True)
-            for turns, offered in self._all_fitted(conversations, tools)
-        ]
+        texts = []
+        for turns, offered, rewriting in self._prepared(conversations, tools):
+            asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+            texts.append(self._writer(rewriting).prompt(asked, offered, thinks=self.thinks))
         return self._ids(texts)
 
+    def answer_text(self, ids: Sequence[int], prompt: Sequence[int]) -> str:
+        """The text of generated tokens, with any reasoning between think tags."""
+        generated, asked = (
+            self.tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (ids, prompt[-16:])
+        )
+        return self._writer(self.rewriting).readable(generated, asked)
+
     def encode(
-        self, conversations: Sequence[Messages], tools: Sequence[Tools] | None = None
+        self,
+        conversations: Sequence[Messages],
+        tools: Sequence[Tools] | None = None,
+        surveys: list[Survey] | None = None,
     ) -> list[list[Encoded]]:
         """One sequence for each conversation; more where the template rewrites earlier turns.
 
-        `tools` has a list for each conversation. An assistant turn whose `weight` is 0 is only context.
+        Those share their start, and so become branches of one tree. `tools` has a list for each conversation,
+        and `surveys` gains an entry for each. An assistant turn whose `weight` is 0 is only context.
         """
-        turns = [
-            (number, *self._prompt_and_answer(messages[: index + 1], offered))
-            for number, (messages, offered) in enumerate(self._all_fitted(conversations, tools))
-            for index, message in enumerate(messages)
-            if is_trained(message)
-        ]
+        turns = []
+        for number, (messages, offered, rewriting) in enumerate(self._prepared(conversations, tools)):
+            remarks = _remarks_on(rewriting.within(messages, offered))
+            if self.thinking == "off" and any(map(_reasons, conversations[number])):
+                remarks.add("whose reasoning is left out, as model.thinking=off asks")
+            turns += [(number, *each) for each in self._trained_turns(messages, offered, rewriting, remarks)]
+            if surveys is not None:
+                surveys.append(
+                    Survey(remarks, *(each.within(messages, offered) for each in (rewriting, _STRONGEST)))
+                )
         prompts = self._ids([prompt for _, prompt, _ in turns])
         wholes = self._ids([prompt + answer for _, prompt, answer in turns])
         encoded: list[list[Encoded]] = [[] for _ in conversations]
@@ -104,77 +124,121 @@ class ChatFormat:
             sequences.append((ids, trained))
         return encoded
 
-    def _all_fitted(
+    def _trained_turns(
+        self, messages: Messages, tools: Tools, rewriting: Rewriting, remarks: set[str]
+    ) -> list[tuple[str, str]]:
+        """The prompt and the answer of each. `remarks` gains whatever breaks the rule, or was mended."""
+        found = []
+        for index, message in enumerate(messages):
+            content = message.get("content") or ""
+            if not is_trained(message):
+                continue
+            if reasoning.is_cut_short(content) and (reasoning.CLOSE in self.own or self.thinking == "off"):
+                remarks.add("with an answer that is not trained, since its reasoning never ends")
+                continue
+            turn = self._writer(rewriting).write(
+                messages[: index + 1], tools, thinks=self._thinks_in(message)
+            )
+            remarks.update(turn.remarks)
+            if _reasons(message) and reasoning.of_turn(message) in turn.answer:
+                remarks.add(REASONED)
+            elif self.thinking == "on":
+                remarks.add("with an answer that has no reasoning, though model.thinking=on")
+            if reasoning.reply(content).strip() not in turn.answer:
+                remarks.add("with an answer that the template changes")
+            found.append((turn.prompt, turn.answer))
+        return found
+
+    def _thinks_in(self, turn: Mapping[str, Any]) -> bool:
+        return self.thinking == "on" or _reasons(turn)
+
+    def _prepared(
         self, conversations: Sequence[Messages], tools: Sequence[Tools] | None
-    ) -> list[tuple[Messages, Tools]]:
-        offered = [()] * len(conversations) if tools is None else tools
-        return [self._fitted(*pair) for pair in zip(conversations, offered, strict=True)]
+    ) -> list[tuple[Messages, Tools, Rewriting]]:
+        """Each conversation with its tools, and the least rewriting that lets the template show all of it."""
+        prepared = []
+        for messages, offered in zip(
+            conversations, [()] * len(conversations) if tools is None else tools, strict=True
+        ):
+            if self.thinking == "off":
+                messages = [
+                    without_reasoning(turn) if turn["role"] == "assistant" else turn for turn in messages
+                ]
+            # Of those that come to the same for this conversation, only the first is tried.
+            distinct = {
+                each.within(messages, offered): each for each in reversed([*self.rewriting.and_stronger()])
+            }
+            *preferred, last = sorted(distinct.values())
+            showing = (each for each in preferred if self._shows_marks(each, *_marked(messages, offered)))
+            prepared.append((messages, offered, next(showing, last)))
+        return prepared
 
-    def _fitted(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
-        """The conversation with as little rewritten as lets the template show all of it."""
-        *preferred, last = plain_turns.rewritings(messages, tools)
-        for rewrite in preferred:
-            if self._shows_marks(*rewrite(*plain_turns.marked(messages, tools))):
-                return rewrite(messages, tools)
-        return last(messages, tools)
-
-    def _shows_marks(self, messages: Messages, tools: Tools) -> bool:
+    def _shows_marks(self, rewriting: Rewriting, messages: Messages, tools: Tools) -> bool:
         """Whether each answer's calls are rendered, and its instructions and fresh results before it."""
-        turns = messages if messages[-1]["role"] == "assistant" else [*messages, _PROBE_ANSWER]
-        lasting = marks_in(tools)
+        turns = messages if messages[-1]["role"] == "assistant" else [*messages, PROBE_ANSWER]
+        lasting = _marks_in(tools)
         fresh: set[str] = set()
         for index, message in enumerate(turns):
             if is_trained(message):
                 try:
-                    prompt, answer = self._prompt_and_answer(turns[: index + 1], tools)
+                    turn = self._writer(rewriting).write(
+                        turns[: index + 1], tools, thinks=self._thinks_in(message)
+                    )
                 except UserError:
                     return False
-                if not (lasting | fresh <= marks_in(prompt) and marks_in(message) <= marks_in(answer)):
+                if not (
+                    lasting | fresh <= _marks_in(turn.prompt) and _marks_in(message) <= _marks_in(turn.answer)
+                ):
                     return False
                 fresh = set()
             else:
-                (lasting if message["role"] == "system" else fresh).update(marks_in(message))
+                (lasting if message["role"] == "system" else fresh).update(_marks_in(message))
         return True
 
-    def _prompt_and_answer(self, messages: Messages, tools: Tools) -> tuple[str, str]:
-        prompt = opening = self._render(messages[:-1], tools, prompt=True)
-        whole = self._render(messages, tools, prompt=False)
-        if messages[-1].get("tool_calls") and not whole.startswith(prompt):
-            # Only the template knows how a call is written, so find where its answers start.
-            opening = self._render([*messages[:-1], _PROBE_ANSWER], tools, prompt=False).rpartition(_PROBE)[0]
-        answer = whole[len(opening) :] if whole.startswith(opening) else messages[-1].get("content") or ""
-        # What a template writes after the terminator, such as a newline, is never generated.
-        text, found, _ = answer.rpartition(self._terminator_text)
-        return prompt, (text if found else answer) + self._terminator_text
-
-    def _render(self, messages: Messages, tools: Tools, *, prompt: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                [{**message, "content": message.get("content") or ""} for message in messages],
-                tools=[dict(tool) for tool in tools] or None,
-                chat_template=_undated(self._tool_template if tools else self.template),
-                add_generation_prompt=prompt,
-                tokenize=False,
-                enable_thinking=False,
+    def _writer(self, rewriting: Rewriting) -> TurnWriter:
+        if rewriting not in self._writers:
+            self._writers[rewriting] = TurnWriter(
+                self.tokenizer, template.extended(self.own, rewriting, False)
             )
-        except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
-            roles = ", ".join(message["role"] for message in messages) or "none"
-            start = next((str(each["content"])[:60] for each in messages if each["role"] == "user"), "")
-            raise UserError(
-                f"The chat template refuses a conversation whose turns are {roles}: {error} "
-                f"Mend or remove it; the user's first words are {start!r}."
-            ) from error
+        return self._writers[rewriting]
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         return token_ids(self.tokenizer, texts)
 
 
-@functools.cache
-def _undated(template: str) -> str:
-    return re.sub(
-        r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template
-    )
-
-
 def is_trained(message: Mapping[str, Any]) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _remarks_on(needed: Rewriting) -> set[str]:
+    remarks = {"with tools written in plain turns"} if needed.tools else set()
+    if needed.system:
+        remarks.add("with a system turn written as the user's")
+    return remarks
+
+
+def _reasons(turn: Mapping[str, Any]) -> bool:
+    return is_trained(turn) and bool(reasoning.of_turn(turn))
+
+
+def _marked(messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
+    """A copy with a mark of its own on each part that a template might leave out."""
+    marks = (f"jaxftmark{number}x" for number in itertools.count())
+
+    def named(entry: Mapping[str, Any]) -> dict[str, Any]:
+        function = entry.get("function", entry)
+        return {**entry, "function": {**function, "name": function["name"] + next(marks)}}
+
+    def turn(message: Mapping[str, Any]) -> dict[str, Any]:
+        copy = dict(message)
+        if calls := message.get("tool_calls"):
+            copy["tool_calls"] = [named(call) for call in calls]
+        if message.get("content") and (calls or message["role"] in ("system", "tool")):
+            copy["content"] = f"{message['content']}{next(marks)}"
+        return copy
+
+    return [turn(message) for message in messages], [named(tool) for tool in tools]
+
+
+def _marks_in(value: Any) -> set[str]:
+    return set(re.findall(r"jaxftmark\d+x", str(value)))

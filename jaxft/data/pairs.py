@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxft.data.chat import Encoded, is_trained, token_ids
+from jaxft.data.chat import Encoded, Survey, is_trained, token_ids
+from jaxft.data.template import Rewriting
 from jaxft.errors import UserError
+from jaxft.tasks import reasoning
 
 Conversations = Sequence[Sequence[Mapping[str, Any]]]
 
@@ -12,19 +14,32 @@ Conversations = Sequence[Sequence[Mapping[str, Any]]]
 class PairFormat:
     """Stands in for `ChatFormat`. The source is the earlier turns, joined; there is no template."""
 
-    template = ""
+    own = template = ""
+    rewriting, thinks = Rewriting(), False
     overhead = 3
 
     def __init__(self, tokenizer: Any, start_token: int) -> None:
         self.tokenizer, self.start_token = tokenizer, start_token
-        self.terminator: int = tokenizer.eos_token_id
+        self.terminator = self.call_terminator = tokenizer.eos_token_id
 
     def prompts(self, conversations: Conversations, tools: Sequence[Any] | None = None) -> list[list[int]]:
         asked = [turns[:-1] if turns[-1]["role"] == "assistant" else turns for turns in conversations]
         return self._sources(asked, tools)
 
-    def encode(self, conversations: Conversations, tools: Sequence[Any] | None = None) -> list[list[Encoded]]:
+    def answer_text(self, ids: Sequence[int], prompt: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def encode(
+        self,
+        conversations: Conversations,
+        tools: Sequence[Any] | None = None,
+        surveys: list[Survey] | None = None,
+    ) -> list[list[Encoded]]:
         """One sequence for each assistant turn: its source, the decoder's start token, and the answer."""
+        for messages in conversations if surveys is not None else ():
+            has_field = any(turn.get(name) for turn in messages for name in reasoning.FIELDS)
+            remarks = {"whose reasoning is left out, since T5 has no form for it"} if has_field else set()
+            surveys.append(Survey(remarks, Rewriting(), Rewriting()))  # type: ignore[union-attr]
         turns = [
             (number, messages[:index], message)
             for number, messages in enumerate(conversations)

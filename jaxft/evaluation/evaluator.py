@@ -112,9 +112,9 @@ class Evaluator:
         with terminal.progress(f"{name}: generating", len(fitting)) as advance:
             asked = [prompts[index] for index in fitting]
             found = self.generator.sample(weights, asked, advance, self.prefixes[name])
-        answers, tokenizer = [[""] for _ in examples], self.chat.tokenizer
+        answers = [[""] for _ in examples]
         for index, samples in zip(fitting, found, strict=True):
-            answers[index] = [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in samples]
+            answers[index] = [self.chat.answer_text(ids, prompts[index]) for ids in samples]
         return answers
 
 

@@ -40,7 +40,7 @@ def make_passkeys(tokenizer: Any, count: int, length: int) -> list[Passkey]:
         bare, one_more = map(len, token_ids(tokenizer, probes))
         fillers = (length - ANSWER_TOKENS - len(bos) - bare) // (one_more - bare)
         if fillers < 0:
-            least = bare + ANSWER_TOKENS + 1
+            least = bare + ANSWER_TOKENS + len(bos)
             raise UserError(f"evaluation.passkeys needs model.max_length of at least {least}.")
         before = round(depth * fillers)
         text = _OPENING + _FILLER * before + needle + _FILLER * (fillers - before) + _QUESTION

@@ -40,7 +40,7 @@ def write_companions(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
     _write_tokenizer(tuned, folder)
     generation = tuned.base.generation_config | special_ids(tuned.base.tokenizer)
     generation.pop("_from_model_config", None)  # With it, transformers may prefer config.json's ids.
-    if stops := tuned.base.stop_tokens(tuned.terminator):
+    if stops := tuned.base.stop_tokens(*tuned.terminators):
         generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     storage.write_json(folder / "generation_config.json", generation)
     storage.write_text(folder / "README.md", model_card(tuned, adapter=adapter))
@@ -49,10 +49,12 @@ def write_companions(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
 def _write_tokenizer(tuned: Tuned, folder: Path) -> None:
     # Copied and patched rather than saved again, so that any transformers that read the base reads these.
     base, path = tuned.base, folder / "tokenizer_config.json"
-    copy_tokenizer(base.source.folder, folder)
+    copy_tokenizer(base.tokenizer_folder, folder)
+    config = (storage.read_json(path) if path.exists() else {}) | implied_settings(base.tokenizer_folder)
     if tuned.chat_template:
         storage.write_text(folder / "chat_template.jinja", tuned.chat_template)
-    config = (storage.read_json(path) if path.exists() else {}) | implied_settings(base.source.folder)
+        if "chat_template" in config:  # Some servers look here first.
+            config["chat_template"] = tuned.chat_template
     if base.reach > base.stored_reach:
         config["model_max_length"] = max(config.get("model_max_length") or 0, base.reach)
     if base.config.changes_tokenizer:
@@ -96,7 +98,7 @@ def _loading_section(tuned: Tuned) -> list[str]:
     if base.new_tokens and not tuned.adapter.peft_loads_new_rows:
         lines += ["**peft does not load the rows of added tokens that were trained with this prefix.**", ""]
     code.append(f"model = transformers.{base.architecture.auto_class}.from_pretrained({arguments})")
-    if base.spec.vocabulary != base.stored_spec.vocabulary:
+    if base.is_resized:
         code.append(f"model.resize_token_embeddings({base.spec.vocabulary})")
     code.append("model = peft.PeftModel.from_pretrained(model, adapter)")
     return [*lines, "```python", *code, "```"]

@@ -134,7 +134,7 @@ def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
     if module in tuned.adapter.modules:
         return tuned.adapter.merged_change(tuned.trainable, module, layer)
     added = tuned.trainable.get(tuned.model.stored_at(f"{module}.new_rows"))
-    return None if added is None else new_rows.merged_change(added, tuned.base.new_tokens)
+    return None if added is None else new_rows.merged_change(added, tuned.adapter.tokens)
 
 
 def _patched_config(tuned: Tuned, tied: bool, dtype: str | None) -> dict[str, Any]:

@@ -41,6 +41,8 @@ def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:
     if base.rope_changed:
         stored = base.stored_spec
         stored_size = {"vocab_size": stored.vocabulary, "pad_token_id": stored.padding_token}
+        if stored.tied != base.declared_spec.tied:
+            stored_size["tie_word_embeddings"] = stored.tied
         storage.write_json(folder / BASE_CONFIG_FILE, exported_config(tuned) | stored_size)
         terminal.warn("The adapter needs its changed RoPE settings. Its README.md shows how to load them.")
     written = tensors.list_file(folder / WEIGHTS_FILE)

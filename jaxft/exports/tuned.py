@@ -1,7 +1,7 @@
 """A tuned model, as the exporters see it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxft.adapters.base import Adapter
@@ -17,10 +17,10 @@ class Tuned:
     model: Model
     adapter: Adapter
     trainable: Weights
-    terminator: int | None = None
-    """The token that was trained to end an answer."""
+    terminators: Sequence[int | None] = ()
+    """The tokens that were trained to end an answer."""
     chat_template: str | None = None
-    """The template that was trained with, if the base has none."""
+    """The template that was trained with, if it is not the tokenizer's own."""
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Further sections of the model card, by title."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxft.config.keys import ModelConfig
 from jaxft.data.encode import ExampleEncoder
 from jaxft.decoding.generator import BaseGenerator, Generator
 from jaxft.decoding.seq2seq import Seq2SeqGenerator
@@ -33,8 +34,8 @@ class Architecture:
         if beams > 1:
             raise UserError("evaluation.beams is for T5. For a decoder, use evaluation.samples.")
 
-    def example_encoder(self, tokenizer: Any, max_length: int, spec: Spec) -> ExampleEncoder:
-        return ExampleEncoder(tokenizer, max_length, spec.vocabulary)
+    def example_encoder(self, tokenizer: Any, config: ModelConfig, spec: Spec) -> ExampleEncoder:
+        return ExampleEncoder(tokenizer, config.max_length, spec.vocabulary, thinking=config.thinking)
 
     def tie_settings(self, spec: Spec, tied: bool) -> dict[str, bool]:
         """What `config.json` says of a head that is, or is not, the embedding."""
@@ -55,8 +56,12 @@ class EncoderDecoder(Architecture):
         if passkeys:
             raise UserError("evaluation.passkeys is for decoders, and this model is a T5.")
 
-    def example_encoder(self, tokenizer: Any, max_length: int, spec: Spec) -> ExampleEncoder:
-        return ExampleEncoder(tokenizer, max_length, spec.vocabulary, spec.start_token)
+    def example_encoder(self, tokenizer: Any, config: ModelConfig, spec: Spec) -> ExampleEncoder:
+        if config.chat_template or config.thinking == "on":
+            raise UserError(
+                "model.chat_template and model.thinking are for decoders, and this model is a T5."
+            )
+        return ExampleEncoder(tokenizer, config.max_length, spec.vocabulary, spec.start_token)
 
     def tie_settings(self, spec: Spec, tied: bool) -> dict[str, bool]:
         """For T5 the flag says whether the output is scaled, which only a tied head's is."""

@@ -39,10 +39,12 @@ def target_name(family: Family, module: str) -> str:
     return name.rpartition("{i}.")[2] if is_ambiguous else short
 
 
-def find_targets(family: Family, targets: Sequence[str], modules: Sequence[str]) -> tuple[str, ...]:
-    """The `modules` that peft would adapt for `targets`."""
+def find_targets(
+    family: Family, targets: Sequence[str], modules: Sequence[str], key: str = "adapter.targets"
+) -> tuple[str, ...]:
+    """The `modules` that peft would take `targets`, the value of the config's `key`, to mean."""
     chosen = set()
-    for target in targets or family.lora_targets:
+    for target in targets:
         if target == "all-linear":
             found = [module for module in modules if is_stacked(module)]
         elif target == HEAD:
@@ -51,6 +53,12 @@ def find_targets(family: Family, targets: Sequence[str], modules: Sequence[str])
             found = [module for module in modules if f".{family.modules[module]}".endswith(f".{target}")]
         if not found:
             names = {"all-linear", *(target_name(family, module).rpartition(".")[2] for module in modules)}
-            raise UserError(f"adapter.targets: this model has no layer {target!r}. {suggest(target, names)}")
+            raise UserError(f"{key}: this model has no layer {target!r}. {suggest(target, names)}")
         chosen.update(found)
     return tuple(sorted(chosen))
+
+
+def is_table(family: Family, name: str) -> bool:
+    """Whether a module's name, whole or its end, is that of the embedding or the head."""
+    tables = HEAD, family.modules["head"], family.modules["embedding"]
+    return name.rpartition(".")[2] in {table.rpartition(".")[2] for table in tables}

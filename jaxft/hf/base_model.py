@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,65 @@ from jaxft.families import read_family, weight_map
 from jaxft.families.rope import apply_rope, trained_length
 from jaxft.hf import tensors
 from jaxft.hf.hub import Source
-from jaxft.hf.tensors import load_array
-from jaxft.hf.vocabulary import Grown, add_tokens, load_tokenizer
+from jaxft.hf.tensors import Stored, load_array
+from jaxft.hf.vocabulary import Resized, add_tokens, load_tokenizer, read_template
 from jaxft.models.base import Model, Weights, is_stacked
 from jaxft.models.spec import Spec
 from jaxft.system import storage
 
 
+@dataclasses.dataclass(frozen=True)
+class Amendments:
+    """What an adapter changes about its base, besides weights. A run's `config.json` keeps the same."""
+
+    chat_template: str | None = None
+    tokenizer: str = ""
+    """A folder whose tokenizer replaces the base's."""
+    vocabulary: int = 0
+    """The number of rows in a resized embedding and head."""
+
+
 class BaseModel:
     """A pretrained model's files. Its weights are not read, or downloaded, until they are asked for."""
 
-    def __init__(self, source: Source, config: ModelConfig | None = None) -> None:
-        """`settings` and `declared_spec` include what `config` changes: RoPE and the vocabulary."""
-        self.source, self.config = source, config or ModelConfig()
+    def __init__(
+        self,
+        source: Source,
+        config: ModelConfig | None = None,
+        amendments: Amendments | None = None,
+        trained_whole: Sequence[str] = (),
+    ) -> None:
+        """`settings` and `declared_spec` include what the arguments change: RoPE, vocabulary and tying.
+
+        `trained_whole` is `adapter.modules_to_save`. As in peft, a tied layer among them gets its own copy.
+        """
+        self.source, self.config, self.amendments = (
+            source,
+            config or ModelConfig(),
+            amendments or Amendments(),
+        )
+        self.tokenizer_folder = Path(self.amendments.tokenizer or source.folder)
         self.family, stored = read_family(source.folder / "config.json")
         self.architecture = self.family.architecture
         self.stored_spec = self.family.read_spec(stored)
         self.stored_reach = trained_length(stored, self.stored_spec.rope)
         self.settings = apply_rope(self.family, stored, self.config.rope, self.config.max_length)
-        self.new_tokens = range(0)
+        self.new_tokens, vocabulary = range(0), self.amendments.vocabulary or self.stored_spec.vocabulary
         if self.config.changes_tokenizer:
             self.new_tokens = add_tokens(self.tokenizer, self.config)
-            if self.new_tokens.start > self.stored_spec.vocabulary:
+            if self.new_tokens.start > vocabulary:
                 raise UserError(
                     f"The tokenizer of {source.name} already has more tokens than the model has rows."
                 )
-            size = {"vocab_size": max(self.stored_spec.vocabulary, self.new_tokens.stop)}
-            self.settings = self.settings.changed(size)
+        if self.config.changes_tokenizer or self.amendments.vocabulary:
+            self.settings = self.settings.changed({"vocab_size": max(vocabulary, self.new_tokens.stop)})
+        self._unties = self.stored_spec.tied and any(
+            weight_map.is_table(self.family, name) for name in trained_whole
+        )
+        if self._unties:
+            if self.architecture.declares_tied:
+                raise UserError("adapter.modules_to_save cannot hold a T5's embedding or head.")
+            self.settings = self.settings.changed({"tie_word_embeddings": False})
         self.declared_spec = self.family.read_spec(self.settings)
         self.reach = trained_length(self.settings, self.declared_spec.rope)
         self.rope_changed = not self.declared_spec.rope.turns_like(self.stored_spec.rope)
@@ -49,10 +82,16 @@ class BaseModel:
     def tensors(self) -> dict[str, tensors.Stored]:
         self.source.fetch_weights()
         stored = tensors.list_folder(self.source.folder)
-        for path in ("embedding.weight", "head.weight", "head.bias") if self.new_tokens else ():
+        if self._unties and (embedding := stored.get(self.names("embedding.weight")[0])):
+            stored.setdefault(self.names("head.weight")[0], embedding)
+        for path in (
+            ("embedding.weight", "head.weight", "head.bias") if self.new_tokens or self.is_resized else ()
+        ):
             name = self.names(path)[0]
             if name in stored and stored[name].shape[0] == self.stored_spec.vocabulary:
-                stored[name] = Grown.of(stored[name], self.new_tokens, self.config.new_rows)
+                stored[name] = Resized.of(
+                    stored[name], self.declared_spec.vocabulary, self.new_tokens, self.config.new_rows
+                )
         return {name: tensor for name, tensor in stored.items() if not weight_map.is_buffer(name)}
 
     @functools.cached_property
@@ -65,6 +104,10 @@ class BaseModel:
             is_copy = embedding.shape == head.shape and all(equal_blocks)
             return dataclasses.replace(self.declared_spec, tied=is_copy)
         return self.declared_spec
+
+    @property
+    def is_resized(self) -> bool:
+        return self.declared_spec.vocabulary != self.stored_spec.vocabulary
 
     @property
     def expected_spec(self) -> Spec:
@@ -80,11 +123,24 @@ class BaseModel:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.source.folder)
+        """With the chat template that the config or the adapter gives, if any."""
+        tokenizer = load_tokenizer(self.tokenizer_folder)
+        self._stored_template = tokenizer.chat_template
+        if self.config.chat_template:
+            tokenizer.chat_template = read_template(self.config.chat_template)
+        elif self.amendments.chat_template:
+            tokenizer.chat_template = self.amendments.chat_template
+        return tokenizer
+
+    def changed_template(self, trained: str | None) -> str | None:
+        """The template to export, given the `trained` one. None if the tokenizer's files hold it already."""
+        given = self.tokenizer.chat_template
+        template = trained or given
+        return None if template == self._stored_template else template
 
     @functools.cached_property
     def example_encoder(self) -> ExampleEncoder:
-        return self.architecture.example_encoder(self.tokenizer, self.config.max_length, self.declared_spec)
+        return self.architecture.example_encoder(self.tokenizer, self.config, self.declared_spec)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -98,14 +154,18 @@ class BaseModel:
         values, names = self.settings.values, ("bos_token_id", "eos_token_id", "pad_token_id")
         return {name: values[name] for name in names if values.get(name) is not None}
 
-    def stop_tokens(self, terminator: int | None) -> list[int]:
-        """The tokens that end an answer: the trained terminator, and those that the model already had."""
+    def stop_tokens(self, *terminators: int | None) -> list[int]:
+        """The tokens that end an answer: the trained terminators, and those that the model already had."""
         own = self.generation_config.get("eos_token_id")
-        tokens = [terminator, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        tokens = [*terminators, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     def names(self, path: str) -> list[str]:
         return weight_map.tensor_names(self.family, path, self.declared_spec.depth(path))
+
+    def table(self, module: str) -> Stored:
+        """The weight of the `embedding` or the `head`."""
+        return self.tensors[self.names("embedding.weight" if self.spec.tied else f"{module}.weight")[0]]
 
     def expected_shapes(self, model: Model) -> dict[str, tuple[int, ...]]:
         parameters = model.parameters()

@@ -1,14 +1,20 @@
-"""Finding a PEFT folder, and checking that it was made for the model at hand."""
+"""Finding a PEFT folder, reading what it changes about its base, and checking that the two fit."""
 
 from pathlib import Path
 from typing import Any
 
+from jaxft.data.template import own_template
 from jaxft.errors import UserError
-from jaxft.families import read_family
-from jaxft.hf.base_model import BaseModel
+from jaxft.families import read_family, weight_map
+from jaxft.hf import tensors
+from jaxft.hf.base_model import Amendments, BaseModel
+from jaxft.hf.hub import Source
+from jaxft.hf.vocabulary import has_tokenizer, load_tokenizer, read_template
 from jaxft.system import storage, terminal
 
 WEIGHTS_FILE, CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
+PREFIX = "base_model.model."
+"""What the name of each tensor starts with."""
 TOKENS_FILE = "jaxft_tokens.json"
 """Lists the added tokens, beside an adapter that was trained with some."""
 BASE_CONFIG_FILE = "base_model_config.json"
@@ -26,6 +32,69 @@ def find(key: str, name: str, task: str = "") -> Path:
     if folder := search(name, task):
         return folder
     raise UserError(f"{key}={name} must be a folder with {CONFIG_FILE} and {WEIGHTS_FILE}.")
+
+
+def amendments(folder: Path, source: Source, *, adds_tokens: bool) -> Amendments:
+    """The adapter's own tokenizer, template and number of rows, where they are not its base's.
+
+    If the config `adds_tokens`, or jaxft added some to this adapter, those make the vocabulary instead.
+    """
+    template, file = None, folder / "chat_template.jinja"
+    if tokenizer := has_tokenizer(folder) and load_tokenizer(folder):
+        template = tokenizer.chat_template and own_template(tokenizer.chat_template)
+    elif file.exists():
+        template = read_template(str(file))
+    if adds_tokens or (folder / TOKENS_FILE).exists():
+        return Amendments(template)
+    is_own = tokenizer and not (
+        has_tokenizer(source.folder) and _vocabulary(tokenizer) == _vocabulary(load_tokenizer(source.folder))
+    )
+    rows = [tensor.shape[0] for tensor in _resized_tables(folder, source).values()]
+    return Amendments(template, str(folder.resolve()) if is_own else "", max(rows, default=0))
+
+
+def saved_modules(folder: Path, source: Source, amended: Amendments) -> tuple[str, ...]:
+    """The layers that the adapter holds whole: its `modules_to_save`, and a resized embedding and head."""
+    family, settings = read_family(source.folder / "config.json")[0], storage.read_json(folder / CONFIG_FILE)
+    found = []
+    if settings.get("modules_to_save"):
+        stored = list_tensors(folder)
+        for module in family.modules:
+            names = family.modules[module].format(i=0), *([weight_map.HEAD] if module == "head" else [])
+            if any(f"{PREFIX}{name}.weight" in stored for name in names):
+                found.append(module)
+    if amended.vocabulary or (settings.get("ensure_weight_tying") and {"embedding", "head"} & {*found}):
+        found += ["embedding", "head"]
+    return tuple(sorted({weight_map.target_name(family, module) for module in found}))
+
+
+def list_tensors(folder: Path) -> dict[str, tensors.Stored]:
+    """The adapter's tensors, each once: peft may store a saved module twice, and what it replaces too."""
+    stored = tensors.list_file(folder / WEIGHTS_FILE)
+    return {
+        name.replace(".modules_to_save", ""): stored[name]
+        for name in stored
+        if ".original_module." not in name
+    }
+
+
+def plain_name(name: str) -> str:
+    """A stored tensor's name, without the wrappers that peft put around its layer."""
+    return name.replace(".token_adapter", "").replace(".base_layer", "")
+
+
+def _resized_tables(folder: Path, source: Source) -> dict[str, tensors.Stored]:
+    family, settings = read_family(source.folder / "config.json")
+    return {
+        name: tensor
+        for name, tensor in list_tensors(folder).items()
+        if weight_map.is_table(family, plain_name(name).removesuffix(".weight"))
+        and tensor.shape[0] != family.read_spec(settings).vocabulary
+    }
+
+
+def _vocabulary(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.get_vocab(), tokenizer.bos_token, tokenizer.eos_token, tokenizer.encode("a")
 
 
 def added_tokens(base: BaseModel) -> list[str]:

@@ -56,6 +56,10 @@ class Stored:
         with safetensors.safe_open(self.file, "numpy") as file:
             return file.get_tensor(self.name) if whole else file.get_slice(self.name)[tuple(index)]
 
+    def rows(self, indices: Iterable[int]) -> np.ndarray:
+        """A few rows, in float32."""
+        return np.concatenate([self.read([slice(index, index + 1)]) for index in indices]).astype(np.float32)
+
     def blocks(self) -> Iterator[np.ndarray]:
         return (self.read([rows]) for rows in row_blocks(self.shape))
 

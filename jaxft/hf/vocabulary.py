@@ -12,19 +12,37 @@ import numpy as np
 from jaxft.config.keys import ModelConfig
 from jaxft.errors import UserError
 from jaxft.hf.tensors import Stored, row_blocks
+from jaxft.readers import files
 from jaxft.system import storage
+
+_TWIN_DISTANCE = 0.1
+_ROWS_COMPARED = 64
+
+
+def has_tokenizer(folder: Path) -> bool:
+    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+    return any((folder / name).exists() for name in names)
 
 
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
-    if not any((folder / name).exists() for name in names):
+    if not has_tokenizer(folder):
         raise UserError(f"{folder} holds no tokenizer. Copy the model's tokenizer files there.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **implied_settings(folder))
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def read_template(file: str) -> str:
+    """The Jinja text in `file`, which `model.chat_template` names."""
+    if "{" in file and "}" in file:
+        raise UserError("model.chat_template must name a file. Save the template as one, such as chat.jinja.")
+    text = files.read_text(Path(file).expanduser())
+    if "messages" not in text or file.endswith(".json"):
+        raise UserError(f"model.chat_template={file} is no Jinja template that writes out `messages`.")
+    return text
 
 
 def implied_settings(folder: Path) -> dict[str, Any]:
@@ -65,17 +83,34 @@ def special_ids(tokenizer: Any) -> dict[str, int | None]:
     return {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
 
 
+def is_untrained(head: Stored, tokenizer: Any, token: int) -> bool:
+    """Whether pretraining never taught the model to write this added token.
+
+    The head's rows of tokens that are never a target all get the same updates, and end up nearly equal. So
+    such a row has a twin among the added and spare rows, or is zero. No adapter can tell twins apart.
+    """
+    size = head.shape[0]
+    others = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)} & {*range(size)} - {token}
+    nearby = sorted(others, key=lambda other: abs(other - token))[:_ROWS_COMPARED]
+    own, *suspects = head.rows([token, *nearby])
+    ordinary = head.rows(
+        np.unique(np.linspace(0, min(size, len(tokenizer)) - 1, _ROWS_COMPARED, dtype=int)).tolist()
+    )
+    typical = np.median(np.linalg.norm(np.diff(ordinary, axis=0), axis=1))
+    return bool(np.linalg.norm(own - [0 * own, *suspects], axis=1).min() < _TWIN_DISTANCE * typical)
+
+
 @dataclasses.dataclass(frozen=True)
-class Grown(Stored):
-    """A stored embedding or head, read as if it had rows for `tokens`. Spare rows are used first."""
+class Resized(Stored):
+    """A stored embedding or head, read as if it had another number of rows, and new ones for `tokens`."""
 
     stored: Stored
     tokens: range
     fill: str
 
     @classmethod
-    def of(cls, stored: Stored, tokens: range, fill: str) -> "Grown":
-        shape = (max(stored.shape[0], tokens.stop), *stored.shape[1:])
+    def of(cls, stored: Stored, rows: int, tokens: range, fill: str) -> "Resized":
+        shape = (rows, *stored.shape[1:])
         return cls(stored.file, stored.name, shape, stored.format, stored, tokens, fill)
 
     def read(self, index: Sequence[slice] = ()) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jaxft.attention import dispatch
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
-from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm
+from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm, UnfrozenParam
 from jaxft.models.spec import Runtime, Spec
 
 Weights = dict[str, Any]
@@ -80,9 +80,10 @@ class Model(nnx.Module):
         return [path for path, parameter in self.parameters().items() if parameter.kind is not AdapterParam]
 
     def abstract_trainable(self) -> Weights:
-        """Shapes and shardings of what trains, in float32: the adapter's weights, or without one all."""
+        """Shapes and shardings of what trains, in float32: what the adapter chose, or without one all."""
         parameters, trainable = self.parameters(), {}
-        for path in self.adapter_paths() or self.base_paths():
+        unfrozen = [path for path, parameter in parameters.items() if parameter.kind is UnfrozenParam]
+        for path in self.adapter_paths() + unfrozen or self.base_paths():
             parameter = parameters[path]
             trainable[path] = jax.ShapeDtypeStruct(parameter.shape, jnp.float32, sharding=parameter.sharding)
         return trainable

@@ -31,6 +31,10 @@ class AdapterParam(nnx.Param):
     """A weight that an adapter added. No base checkpoint holds it."""
 
 
+class UnfrozenParam(nnx.Param):
+    """A weight of the base that trains beside an adapter."""
+
+
 def declare(shape: tuple[int, ...], axes: Axes, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
     return kind(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
 

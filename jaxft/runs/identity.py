@@ -81,7 +81,7 @@ def scoring_digest(config: EvaluationConfig, validation: Splits) -> str:
 
 def check_hosts_agree(record: Record, scoring: str) -> None:
     """Refuses hosts that differ in config, model or data. They may keep those in different places."""
-    local = ("run.", "tasks.", "model.name", "output_dir", "adapter.load_from")
+    local = ("run.", "tasks.", "model.name", "model.chat_template", "output_dir", "adapter.load_from")
     shared = {name: value for name, value in loading.flatten(record).items() if not name.startswith(local)}
     hosts.require_same("The config", cache.digest(shared))
     hosts.require_same("The base model", record["run"]["base_fingerprint"])
@@ -91,7 +91,7 @@ def check_hosts_agree(record: Record, scoring: str) -> None:
 def check_same_job(earlier: Record, record: Record, place: Place, fix: str) -> list[str]:
     """Raises if `record` is of another job than `earlier`, and otherwise lists the keys that changed.
 
-    The model and the data are compared by content, so they may move.
+    The model, the data and its template are compared by content, so they may move.
     """
     before, now = loading.flatten(earlier), loading.flatten(record)
     changes = {
@@ -101,7 +101,11 @@ def check_same_job(earlier: Record, record: Record, place: Place, fix: str) -> l
         and not name.startswith("run.")
         and name not in ("overwrite", "output_dir")
     }
-    fixed = {*loading.job_keys(record), "optimizer.name"} - {"model.name", "model.revision"}
+    fixed = {*loading.job_keys(record), "optimizer.name"} - {
+        "model.name",
+        "model.revision",
+        "model.chat_template",
+    }
     old_data, new_data = (list(each["run"]["data_digests"].items()) for each in (earlier, record))
     is_other_data = old_data != new_data
     conflicts = ["the training data"] if is_other_data else []

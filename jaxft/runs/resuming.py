@@ -49,13 +49,18 @@ def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tu
         )
     if not earlier and storage.is_within(source, folder.path):
         raise UserError(f"overwrite would delete checkpoint.resume_from={choice}. Leave one of them out.")
-    # The run lies two folders up, or three from a checkpoint that was set aside.
-    for parent in list(storage.absolute(source).parents)[1:3]:
-        if theirs := RunFolder(parent).record():
-            fix = "To start a new job from its weights, use its export or adapter."
-            check_same_job(theirs, record, parent, fix)
-            break
+    if theirs := run_of(choice):
+        fix = "To start a new job from its weights, use its export or adapter."
+        check_same_job(theirs.existing_record(), record, theirs.path, fix)
     return source, True
+
+
+def run_of(checkpoint: str) -> RunFolder | None:
+    """The run that holds a checkpoint's folder: two levels up, or three from one that was set aside."""
+    if not checkpoint or not (storage.locate(checkpoint) / "history").is_dir():
+        return None
+    parents = list(storage.absolute(storage.locate(checkpoint)).parents)[1:3]
+    return next((folder for folder in map(RunFolder, parents) if folder.record()), None)
 
 
 def prepare_folder(

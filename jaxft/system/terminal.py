@@ -47,7 +47,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, status)`. A terminal gets a bar; a log file gets a line now and then."""
     columns = (TextColumn(title), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=_console, transient=True)
@@ -58,12 +58,13 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     def advance(count: int, status: str = "") -> None:
         nonlocal done, printed
         done, now = done + count, time.monotonic()
-        left = datetime.timedelta(seconds=round((now - started) * (total - done) / max(done - first, 1)))
-        text = f"{status}  {left} left".strip()
-        bar.update(task, completed=done, description=text)
+        if total is not None:
+            left = datetime.timedelta(seconds=round((now - started) * (total - done) / max(done - first, 1)))
+            status = f"{status}  {left} left".strip()
+        bar.update(task, completed=done, description=status)
         if not _console.is_terminal and now - printed > _SECONDS_BETWEEN_LINES:
             printed = now
-            say(f"{title} {done}/{total}  {text}")
+            say(f"{title} {done}/{total or '?'}  {status}".strip())
 
     with bar if _console.is_terminal else contextlib.nullcontext():
         yield advance

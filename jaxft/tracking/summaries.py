@@ -83,14 +83,19 @@ def describe_placement(model: Model, train: TrainConfig | None = None) -> None:
 
 
 def describe_split(task: str, name: str, split: Split) -> None:
-    notes = "".join(f"; {count:,} {reason}" for reason, count in split.notes.items() if count)
     count = len(split.corpus()) if name == "train" else len(split.conversations or split.corpus())
-    terminal.say(f"{task} {name}: {count:,} examples{notes}")
+    terminal.say(f"{task} {name}: {count:,} examples")
+    for reason, count in split.notes.items():
+        if count:
+            terminal.say(f"  - {count:,} {reason}")
 
 
-def show_split(task: str, corpus: Corpus, tokenizer: Any) -> None:
-    terminal.say(f"\nThe first example of {task}. Trained tokens are between {_OPEN} and {_CLOSE}.\n")
-    terminal.say(marked(corpus[0], tokenizer))
+def show_split(task: str, corpus: Corpus, tokenizer: Any, example: int | None = None) -> None:
+    """Shows one example, and the lengths of all. One that is asked for by number is shown whole."""
+    if (example or 0) < len(corpus):
+        which = "The first example" if example is None else f"Example {example}"
+        terminal.say(f"\n{which} of {task}. Trained tokens are between {_OPEN} and {_CLOSE}.\n")
+        terminal.say(marked(corpus[example or 0], tokenizer, whole=example is not None))
     counts = np.array([(len(ids), trained.sum()) for ids, trained in corpus])
     rows = [
         [name, *(f"{round(value):,}" for value in (*np.percentile(column, (0, 50, 95, 100)), column.sum()))]
@@ -99,11 +104,11 @@ def show_split(task: str, corpus: Corpus, tokenizer: Any) -> None:
     terminal.table([task, "least", "median", "95%", "most", "all"], rows)
 
 
-def marked(sequence: TokenSequence, tokenizer: Any) -> str:
+def marked(sequence: TokenSequence, tokenizer: Any, *, whole: bool = False) -> str:
     text = ""
     for is_trained, run in itertools.groupby(zip(*sequence, strict=True), lambda pair: pair[1]):
         part = tokenizer.decode([int(token) for token, _ in run], clean_up_tokenization_spaces=False)
-        if (extra := len(part) - _LONGEST_RUN) > 0:
+        if (extra := len(part) - _LONGEST_RUN) > 0 and not whole:
             half = _LONGEST_RUN // 2
             part = f"{part[:half]}\n... {extra:,} characters not shown ...\n{part[-half:]}"
         text += f"{_OPEN}{part}{_CLOSE}" if is_trained else part

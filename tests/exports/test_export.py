@@ -82,7 +82,7 @@ def test_an_update_that_rounding_largely_loses_is_warned_of(tmp_path, capsys):
 def test_generation_config_lists_the_trained_terminator(llama, tmp_path):
     job = tiny.make_job(llama)
     export_merged(
-        dataclasses.replace(job.tuned(tiny.load_weights(job)[0]), terminator=job.encoder.chat.terminator),
+        dataclasses.replace(job.tuned(tiny.load_weights(job)[0]), terminators=[job.encoder.chat.terminator]),
         tmp_path / "out",
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")

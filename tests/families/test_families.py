@@ -153,7 +153,7 @@ def test_other_adapters_of_pefts_load(folders, tmp_path, options):
         ({"use_dora": True}, "use_dora"),
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"layers_to_transform": [0]}, "only some layers"),
-        ({"modules_to_save": ["lm_head"]}, "lm_head.weight, which plain LoRA has no place for"),
+        ({"lora_bias": True}, "lora_B.bias, which plain LoRA has no place for"),
     ],
 )
 def test_an_adapter_that_cannot_be_honoured_is_refused(folders, tmp_path, options, message):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from sequences import VOCABULARY, random_family, random_ids, sequence
 
-from jaxft.adapters import lora
+from jaxft.adapters import lora_layers
 from jaxft.data.pack import pack
 from jaxft.data.rows import Packing, Planner
 from jaxft.exports.peft import export_adapter
@@ -149,7 +149,7 @@ def test_a_chunks_logits_do_not_grow_with_the_rows_on_a_device(llama, rows):
 
 
 def test_dropout_is_independent_between_neighbours_and_between_keys():
-    kept = np.asarray(lora._kept(jax.random.split(jax.random.key(0), 3), (1024, 1024), 0.25))
+    kept = np.asarray(lora_layers._kept(jax.random.split(jax.random.key(0), 3), (1024, 1024), 0.25))
     np.testing.assert_allclose(kept.mean((1, 2)), 0.75, atol=0.002)
     others = [kept[1], kept[2], *(np.roll(kept[0], step) for step in (1, 2, 3, 64, 1024, 1025, 65536))]
     assert np.abs(np.corrcoef(np.reshape([kept[0], *others], (10, -1)))[0, 1:]).max() < 0.004

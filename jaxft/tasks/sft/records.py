@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxft.errors import UserError
+from jaxft.tasks import reasoning
 from jaxft.tasks.base import Example
 from jaxft.tasks.sft import values
 from jaxft.tasks.sft.turns import link_results, read_tools, read_turns
@@ -16,6 +17,9 @@ _INPUTS = ("input", "context")
 _COMPLETIONS = ("completion", "output", "response", "answer")
 _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
+_REASONING = (*reasoning.FIELDS, "cot")
+_PREFERENCES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_VERDICTS = ("label", "kto_tag")
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
@@ -56,11 +60,13 @@ class Columns:
 
     @property
     def headings(self) -> set[str]:
-        usual = (*_MESSAGES, *_PROMPTS, *_INPUTS, *_COMPLETIONS)
+        usual = (*_MESSAGES, *_PROMPTS, *_INPUTS, *_COMPLETIONS, *_PREFERENCES[0])
         return {*usual, self.messages, *self.prompts, self.completion} - {""}
 
-    def read(self, place: str, record: Mapping[str, Any], *, needs_answer: bool) -> tuple[Example, set[str]]:
-        """The record as a conversation, and a note on whatever of it is left out."""
+    def read(
+        self, place: str, record: Mapping[str, Any], *, needs_answer: bool
+    ) -> tuple[Example | None, set[str]]:
+        """The record as a conversation, unless it is a bad example, and notes on whatever is left out."""
         fields = _Fields(place, record)
         remarks: set[str] = set()
         for name in filter(None, (self.messages, *self.prompts, self.completion if needs_answer else "")):
@@ -71,10 +77,38 @@ class Columns:
             chat = fields.choose(_MESSAGES, "messages_column")
             if chat not in fields.unread and set(fields.unread) & {*_PROMPTS, *_INPUTS}:
                 chat = ""
+        preferred = (
+            ""
+            if self.completion
+            else next((good for good, bad in _PREFERENCES if {good, bad} <= {*record}), "")
+        )
         if chat:
             messages = read_turns(place, chat, fields.take(chat), remarks)
+        elif preferred and not (self.prompts or {*_PROMPTS, *_INPUTS} & {*record}):
+            messages = []
         else:
-            messages = self._pair(fields, remarks, needs_answer)
+            messages = self._pair(fields, remarks, needs_answer and not preferred)
+        if preferred:
+            messages = _with_preferred(messages, fields, preferred, remarks)
+        is_named = self.messages or self.prompts or self.completion
+        if (
+            not is_named
+            and messages
+            and messages[-1]["role"] == "assistant"
+            and not reasoning.of_turn(messages[-1])
+        ):
+            name = next(
+                (name for name in _REASONING if name in fields.unread and isinstance(record[name], str)), ""
+            )
+            messages[-1] |= {"reasoning_content": fields.text(name)} if name else {}
+        for name in {*_VERDICTS} & {*fields.unread}:
+            if (verdict := str(record[name]).strip().lower()) in ("true", "false"):
+                fields.take(name)
+            if verdict == "false":
+                remarks.add(
+                    f"dropped: their {name} is false, which marks a bad answer. If it does not, rename it"
+                )
+                return None, remarks
         system = fields.text(fields.choose(_SYSTEM))
         if system.strip() and messages[:1] != [{"role": "system", "content": system}]:
             if messages and messages[0]["role"] == "system":
@@ -103,7 +137,7 @@ class Columns:
         if _holds_turns(fields.record[names[0]]):
             messages = read_turns(fields.place, names[0], fields.take(names[0]), remarks)
             # Whoever splits a chat into a prompt and a completion wants only the latter trained.
-            messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+            messages = _as_context(messages)
             if _holds_turns(fields.record.get(answer)):
                 return messages + read_turns(fields.place, answer, fields.take(answer), remarks)
         else:
@@ -113,6 +147,34 @@ class Columns:
                 remarks.add(f"kept, though their {names[0]} is empty")
             messages = [*_history(fields), {"role": "user", "content": prompt}]
         return [*messages, {"role": "assistant", "content": fields.text(answer)}]
+
+
+def _with_preferred(
+    messages: list[dict[str, Any]], fields: _Fields, name: str, remarks: set[str]
+) -> list[dict[str, Any]]:
+    """A preference pair's prompt with the better answer: a text, a turn, some turns, or a whole chat."""
+    fields.take(dict(_PREFERENCES)[name])
+    remarks.add(f"preference pairs, of which only the {name} answer is trained")
+    value = fields.record[name]
+    if (
+        isinstance(value, Mapping)
+        or _holds_turns(value)
+        or (isinstance(value, str) and _holds_turns(f"[{value}"))
+    ):
+        answer = read_turns(fields.place, name, fields.take(name), remarks)
+    else:
+        answer = [{"role": "assistant", "content": fields.text(name)}]
+    if messages[-1:] == answer[-1:]:  # The chat column already ends in it.
+        return messages
+    if answer and answer[0]["role"] != "assistant":
+        return _as_context(answer[:-1]) + answer[-1:]
+    if not messages:
+        raise fields.lacks("column known as a prompt or a chat", "Set the task's prompt_columns.")
+    return _as_context(messages[:-1] if messages[-1]["role"] == "assistant" else messages) + answer
+
+
+def _as_context(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
 def _holds_turns(value: Any) -> bool:

@@ -10,6 +10,7 @@ from jaxft.errors import UserError
 from jaxft.readers import files, tables
 from jaxft.readers.sources import Reader, Source
 from jaxft.system import cache
+from jaxft.tasks import reasoning
 from jaxft.tasks.base import Context, Example, Score, Task
 from jaxft.tasks.sft.records import Columns
 from jaxft.tasks.sft.turns import calls_in
@@ -61,10 +62,12 @@ class SftTask(Task):
         return [example for example, is_held_out in pairs if is_held_out == (split == "validation")]
 
     def score(self, example: Example, prediction: str) -> Score:
-        answer = example.messages[-1]
+        answer, prediction = example.messages[-1], reasoning.reply(prediction)
         if calls := [call["function"] for call in answer.get("tool_calls", ())]:
             return Score({"exact_match": 100.0 * (calls_in(prediction) == calls)}, {"reference_calls": calls})
-        return Score({"exact_match": 100.0 * (prediction.strip() == answer["content"].strip())})
+        return Score(
+            {"exact_match": 100.0 * (prediction.strip() == reasoning.reply(answer["content"]).strip())}
+        )
 
     @property
     def _columns(self) -> Columns:
@@ -91,10 +94,10 @@ class SftTask(Task):
             example, remarks = columns.read(
                 place, tables.checked_record(place, record), needs_answer=needs_answer
             )
-            messages = _usable_turns(list(example.messages), remarks, needs_answer)
+            messages = _usable_turns(list(example.messages), remarks, needs_answer) if example else []
             for remark in sorted(remarks):
                 notes[f"{remark} (first in {first_places.setdefault(remark, place)})"] += 1
-            if messages:
+            if example and messages:
                 prompt = next(each["content"] for each in reversed(messages) if each["role"] == "user")
                 examples.append(Example(messages, {"source": place, "prompt": prompt}, example.tools))
         if not examples:

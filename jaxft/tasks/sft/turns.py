@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxft.errors import UserError, suggest
 from jaxft.readers import files, tables
+from jaxft.tasks import reasoning
 from jaxft.tasks.sft import values
 
 _ROLES = {
@@ -15,7 +16,9 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+# The keys that say whether a turn is trained, in OpenAI's, ms-swift's, Axolotl's and LLaMA-Factory's files.
+_FLAGS = ("weight", "loss", "train", "training", "loss_weight")
+_FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def read_turns(place: str, name: str, value: Any, remarks: set[str]) -> list[dict[str, Any]]:
@@ -25,9 +28,11 @@ def read_turns(place: str, name: str, value: Any, remarks: set[str]) -> list[dic
         where = f"{place}, turn {number}"
         turn = tables.checked_record(where, given)
         message = _message(where, turn)
-        if any(not values.is_blank(turn.get(key)) for key in _REASONING):
-            remarks.add("with reasoning that is left out, as it is not in a turn's content")
-        is_bare_call = "tool_calls" in message and not message["content"]
+        if message["role"] != "assistant" and True in _flags(where, turn):
+            remarks.add("with a turn that asks to be trained and is not, as only the assistant's are")
+        is_bare_call = (
+            "tool_calls" in message and not message["content"] and "reasoning_content" not in message
+        )
         before = messages[-1] if messages else {}
         if (
             is_bare_call
@@ -42,11 +47,17 @@ def read_turns(place: str, name: str, value: Any, remarks: set[str]) -> list[dic
 
 
 def _message(place: str, turn: Mapping[str, Any]) -> dict[str, Any]:
-    speaker = files.snake_case(values.text(place, "role", turn.get("role") or turn.get("from")))
+    speaker = _speaker(place, turn)
     if speaker not in _ROLES:
         cause = f"has the unknown role {speaker}. {suggest(speaker, _ROLES)}"
         raise UserError(f"{place} {cause if speaker else 'has no role. Give it role or from.'}")
     role, content = _ROLES[speaker], turn.get("value") if turn.get("content") is None else turn["content"]
+    thought = next((turn[name] for name in reasoning.FIELDS if not values.is_blank(turn.get(name))), "")
+    if role == "assistant" and _is_parts(content):
+        thought = thought or "".join(
+            _part_text(place, part) for part in content if part["type"] in reasoning.FIELDS
+        )
+        content = [part for part in content if part["type"] not in reasoning.FIELDS]
     if speaker == "function_call":
         calls, content = read_calls(place, "a function_call turn", content), ""
     else:
@@ -60,18 +71,42 @@ def _message(place: str, turn: Mapping[str, Any]) -> dict[str, Any]:
         message["tool_calls"] = calls
     if role == "tool" and turn.get("tool_call_id") is not None:
         message["tool_call_id"] = values.text(place, "tool_call_id", turn["tool_call_id"])
-    if role == "assistant" and (weight := turn.get("weight")) not in (None, 1, "1"):
-        if weight not in (0, "0"):
-            raise UserError(f"{place} has the weight {weight!r}. Use 1 to train on a turn, or 0 not to.")
+    if role == "assistant" and thought:
+        message["reasoning_content"] = values.text(place, "reasoning", thought)
+    if role == "assistant" and False in _flags(place, turn):
         message["weight"] = 0
     return message
 
 
+def _flags(place: str, turn: Mapping[str, Any]) -> list[bool]:
+    """What each of the turn's flags says of whether it is trained."""
+    given = {name: str(turn[name]).strip().lower() for name in _FLAGS if not values.is_blank(turn.get(name))}
+    for name, word in given.items():
+        if word not in _FLAG_VALUES and _ROLES.get(_speaker(place, turn)) == "assistant":
+            raise UserError(f"{place} has the {name} {turn[name]!r}. Use 1 to train on a turn, or 0 not to.")
+    return [_FLAG_VALUES[word] for word in given.values() if word in _FLAG_VALUES]
+
+
+def _speaker(place: str, turn: Mapping[str, Any]) -> str:
+    return files.snake_case(values.text(place, "role", turn.get("role") or turn.get("from")))
+
+
+def _is_parts(content: Any) -> TypeGuard[list[Mapping[str, Any]]]:
+    return isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+
+
+def _part_text(place: str, part: Mapping[str, Any]) -> str:
+    key = next((key for key in ("text", "value", part["type"]) if key in part), "text")
+    return values.text(place, key, part.get(key))
+
+
 def _content(place: str, role: str, content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
-        other = next((part for part in content if part["type"] != "text" or "text" not in part), None)
+    if _is_parts(content):
+        other = next(
+            (part for part in content if part["type"] != "text" or not {"text", "value"} & {*part}), None
+        )
         if other is None and (content or role != "tool"):
-            return "".join(values.text(place, "text", part["text"]) for part in content)
+            return "".join(_part_text(place, part) for part in content)
         if other is not None and role != "tool":
             raise UserError(f"{place} has a part of type {other['type']} and no text. Remove that part.")
     if role == "tool" and isinstance(content, list | Mapping):

@@ -1,0 +1,64 @@
+"""The layers that LoRA puts in place of a model's own."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxft.config.keys import AdapterConfig
+from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, declare, fold_in, project
+
+
+class LoraLinear(Linear):
+    def __init__(self, base: Linear, lora: AdapterConfig, path: str) -> None:
+        self.weight, self.bias = base.weight, base.bias
+        (outputs, inputs), (output_axis, input_axis) = base.weight.get_value().shape, base.weight.axes
+        a_rank, b_rank = (None, "rank") if input_axis == "width" else ("rank", None)
+        self.lora_a = declare((lora.rank, inputs), (a_rank, input_axis), AdapterParam)
+        self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
+        self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
+        self.stream = zlib.crc32(path.encode()) >> 1
+
+    def __call__(
+        self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
+    ) -> jax.Array:
+        """[R, T, inputs] to [R, T, outputs]. Dropout needs `keys` [R]; without them any leading axes do."""
+        outputs, scale = super().__call__(inputs, keys, dtype), self.scale
+        if keys is not None and self.dropout:
+            kept = _kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout, first_token)
+            inputs = jnp.where(kept, inputs, 0)
+            scale /= 1 - self.dropout
+        return outputs + project(project(inputs, self.lora_a[...]) * scale, self.lora_b[...], dtype)
+
+
+class LoraEmbedding(Embedding):
+    def __init__(self, base: Embedding, lora: AdapterConfig) -> None:
+        self.weight = base.weight
+        vocabulary, width = base.weight.get_value().shape
+        self.lora_a = declare((lora.rank, vocabulary), ("rank", "vocabulary"), AdapterParam)
+        self.lora_b = declare((width, lora.rank), ("width", None), AdapterParam)
+        self.scale = lora.alpha / lora.rank
+
+    def __call__(self, tokens: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """Embeds tokens [R, T] as [R, T, E]."""
+        low_rank = (self.lora_a[...].T[tokens] * self.scale).astype(dtype)
+        return super().__call__(tokens, dtype) + project(low_rank, self.lora_b[...])
+
+
+def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float, first_token: Any = 0) -> jax.Array:
+    """Which entries dropout keeps, [R, *shape], for `keys` [R].
+
+    It is a keyed hash of each entry's index. JAX's own generator takes ten times the arithmetic.
+    """
+
+    def one_row(key: Any) -> jax.Array:
+        offset, salt = jax.random.bits(key, (2,), jnp.uint32)
+        tokens, columns = (jnp.arange(size, dtype=jnp.uint32) for size in shape)
+        # The offset goes in first, or the layer scan would keep the whole array of indices as a constant.
+        bits = ((tokens + jnp.uint32(first_token)) * shape[1] + offset)[:, None] + columns
+        # The constants are those of Chris Wellons's lowbias32.
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) ^ salt
+        return (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B) >= jnp.uint32(rate * 2**32)
+
+    return jax.vmap(one_row)(keys)
