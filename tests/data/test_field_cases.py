@@ -126,7 +126,9 @@ def test_what_breaks_the_rule_is_counted_with_its_line(shown, record, note):
     assert line.startswith("  - 1 ") and line.endswith("data.jsonl, line 2)")
 
 
-@pytest.mark.parametrize("flag", [{"loss": False}, {"train": False}, {"loss_weight": 0.0}, {"weight": 0}])
+@pytest.mark.parametrize(
+    "flag", [{"loss": False}, {"train": False}, {"loss_weight": 0.0}, {"loss": "0e0"}, {"weight": 0}]
+)
 def test_a_turn_that_is_flagged_off_is_only_context(shown, flag):
     record = {"messages": sum_("Two.", **flag)["messages"] + sum_(loss=True)["messages"]}
     assert shown("turns", record)[0] == f"{ASKED}Two.<end>\n{ASKED}[[Three.<end>]]"
@@ -149,6 +151,7 @@ def test_only_good_answers_of_preference_data_are_trained(shown):
         assert shown("turns", pair)[0] == f"{ASKED}[[Three.<end>]]"
     text, notes = shown("turns", sum_("Two.") | {"label": False}, sum_() | {"label": True})
     assert text == f"{ASKED}[[Three.<end>]]" and "1 examples\n  - 1 dropped: their label is false" in notes
+    assert shown("turns", sum_("Two.") | {"kto_tag": 0}, sum_() | {"kto_tag": 1})[0] == text
 
 
 def test_an_answer_keeps_its_space_where_the_system_text_moves(shown):

@@ -1,9 +1,12 @@
 """Every trained turn follows the prompt that a server builds from the export, and ends in one terminator."""
 
 import itertools
+import json
 import random
+import runpy
 
 import pytest
+import runs
 import templates
 
 from jaxft.data.encode import ExampleEncoder
@@ -110,3 +113,14 @@ def check_rule(tokenizer, field, endings, seed, count=12):
 def test_each_turn_is_trained_as_a_server_would_ask_for_it(name, seed):
     tokenizer = templates.make_tokenizer(templates.LIKE[name])
     assert check_rule(tokenizer, FIELDS.get(name), ENDINGS.get(name, ["<end>"]), seed) > 15
+
+
+def test_chats_that_the_first_release_encoded_rightly_keep_their_tokens():
+    before = json.loads((runs.RELEASED / "tokens.json").read_text())
+    now = runpy.run_path(str(runs.RELEASED / "write_tokens.py"))["digests"]()
+    # It left an open think block unclosed, ended a call twice, and lost the space before an answer.
+    wrong = {name for name in before if name.startswith("deepseek-r1:")} | {
+        "gpt-oss: tools",
+        "mistral: system",
+    }
+    assert {name for name in before if now[name] != before[name]} == wrong

@@ -102,9 +102,11 @@ class Columns:
             )
             messages[-1] |= {"reasoning_content": fields.text(name)} if name else {}
         for name in {*_VERDICTS} & {*fields.unread}:
-            if (verdict := str(record[name]).strip().lower()) in ("true", "false"):
+            # A label of 0 or 1 is as likely to be a class, so it is only counted as an unused column.
+            is_class = name == "label" and str(record[name]).strip().lower() not in ("true", "false")
+            if (verdict := None if is_class else values.truth(record[name])) is not None:
                 fields.take(name)
-            if verdict == "false":
+            if verdict is False:
                 remarks.add(
                     f"dropped: their {name} is false, which marks a bad answer. If it does not, rename it"
                 )

@@ -18,7 +18,6 @@ _ROLES = {
 }
 # The keys that say whether a turn is trained, in OpenAI's, ms-swift's, Axolotl's and LLaMA-Factory's files.
 _FLAGS = ("weight", "loss", "train", "training", "loss_weight")
-_FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def read_turns(place: str, name: str, value: Any, remarks: set[str]) -> list[dict[str, Any]]:
@@ -80,11 +79,11 @@ def _message(place: str, turn: Mapping[str, Any]) -> dict[str, Any]:
 
 def _flags(place: str, turn: Mapping[str, Any]) -> list[bool]:
     """What each of the turn's flags says of whether it is trained."""
-    given = {name: str(turn[name]).strip().lower() for name in _FLAGS if not values.is_blank(turn.get(name))}
-    for name, word in given.items():
-        if word not in _FLAG_VALUES and _ROLES.get(_speaker(place, turn)) == "assistant":
+    given = {name: values.truth(turn[name]) for name in _FLAGS if not values.is_blank(turn.get(name))}
+    for name, truth in given.items():
+        if truth is None and _ROLES.get(_speaker(place, turn)) == "assistant":
             raise UserError(f"{place} has the {name} {turn[name]!r}. Use 1 to train on a turn, or 0 not to.")
-    return [_FLAG_VALUES[word] for word in given.values() if word in _FLAG_VALUES]
+    return [truth for truth in given.values() if truth is not None]
 
 
 def _speaker(place: str, turn: Mapping[str, Any]) -> str:

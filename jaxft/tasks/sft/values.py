@@ -1,6 +1,7 @@
 """Reads one field as text or as a structure, alike for every file format."""
 
 import ast
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -54,3 +55,11 @@ def json_text(place: str, value: Any) -> str:
         return files.value_text(json.dumps(value, ensure_ascii=False, default=str))
     except TypeError as error:
         raise UserError(f"{place} holds what JSON cannot: {error}. Write it as JSON.") from error
+
+
+def truth(value: Any) -> bool | None:
+    """What a flag says: true or false, or 1 or 0 in any spelling. None for anything else."""
+    word = str(value).strip().lower()
+    with contextlib.suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(word))
+    return {"false": False, "true": True}.get(word)
