@@ -55,6 +55,11 @@ class Lora(Adapter):
         self.saved_modules = weight_map.find_targets(family, saved, list(layers), key)
         targets = weight_map.find_targets(family, self.config.targets or family.lora_targets, adaptable)
         self.modules = [module for module in targets if module not in self.saved_modules]
+        if self.folders and base.amendments.vocabulary and _TABLES & {*targets}:
+            raise UserError(
+                f"{self.folders[0]} has LoRA on an embedding or head that it also resized, which is not "
+                "supported. Merge it in peft, and start from the merged model."
+            )
         if not self.modules:
             raise UserError(f"{key} holds all of adapter.targets, which leaves nothing for LoRA.")
         if _TABLES & {*self.modules} and (base.new_tokens or base.architecture.declares_tied):

@@ -22,35 +22,32 @@ from jaxft.tracking import summaries
 def read_splits(config: Config, base: BaseModel, *names: str) -> list[Splits]:
     """For each name, the split of that name, tokenised, of each task that has one.
 
-    They are read together, since one template must serve them all.
+    The train split, which comes first, settles the template for the others and for the export.
     """
     if not config.tasks:
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
     encoder, keys = base.example_encoder, config.evaluation
     limits: dict[str, Any] = {"max_new_tokens": keys.max_new_tokens, "limit": keys.limit}
 
-    def read_all() -> dict[tuple[str, str], Split]:
-        return {
-            (name, task_name): encoder.split(task, name, **({} if name == "train" else limits))
-            for name in names
-            for task_name, task in config.tasks.items()
-        }
+    def read(name: str) -> dict[str, Split]:
+        options = {} if name == "train" else limits
+        return {task_name: encoder.split(task, name, **options) for task_name, task in config.tasks.items()}
 
-    found = read_all()
-    while place := encoder.settle_rewriting(found.values()):
-        terminal.say(f"The chat template cannot show {place} as it is, so all like it are rewritten too.")
-        found = read_all()
-    encoder.settle_thinking(
-        [found[names[0], task_name] for task_name in config.tasks], trains="train" in names
-    )
     kept: dict[str, Splits] = {name: {} for name in names}
-    for (name, task_name), split in found.items():
-        task = config.tasks[task_name]
-        if split.conversations or split.corpus() or name == "train":
-            summaries.describe_split(task_name, name, split)
-            kept[name][task_name] = task, split
-        elif name == "validation" and task.validation_path:
-            terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
+    for name in names:
+        found = read(name)
+        while name == "train" and (place := encoder.settle_rewriting(found.values())):
+            terminal.say(f"The chat template cannot show {place} as it is, so all like it are rewritten too.")
+            found = read(name)
+        if name == names[0]:
+            encoder.settle_thinking(found.values(), trains=name == "train")
+        for task_name, split in found.items():
+            task = config.tasks[task_name]
+            if split.conversations or split.corpus() or name == "train":
+                summaries.describe_split(task_name, name, split)
+                kept[name][task_name] = task, split
+            elif name == "validation" and task.validation_path:
+                terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
     return list(kept.values())
 
 

@@ -21,7 +21,7 @@ from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder
 from jaxft.hf.base_model import Amendments, BaseModel
 from jaxft.hf.hub import find_model
-from jaxft.hf.vocabulary import is_untrained
+from jaxft.hf.vocabulary import has_tokenizer, is_untrained
 from jaxft.models.spec import Runtime
 from jaxft.runs import checkpoints
 from jaxft.runs.folder import RunFolder
@@ -84,6 +84,8 @@ def open_run(
     for name in overrides:
         if name.startswith("adapter.") or (name.startswith("tasks.") and name.endswith(".prefix")):
             raise UserError(f"{name} cannot change for a run's checkpoint. Use --config instead of --run.")
+    if record.get("tokenizer") and isinstance(folder.adapter, Path) and has_tokenizer(folder.adapter):
+        record["tokenizer"] = str(folder.adapter)  # A copy, which outlives the original.
     config, adapted = open_model(loading.resolve(values, overrides), record, reopens=True)
     if record["base_fingerprint"] != adapted.base.fingerprint:
         raise UserError(

@@ -133,9 +133,11 @@ class ChatFormat:
             content = message.get("content") or ""
             if not is_trained(message):
                 continue
-            if reasoning.is_cut_short(content) and (reasoning.CLOSE in self.own or self.thinking == "off"):
-                remarks.add("with an answer that is not trained, since its reasoning never ends")
-                continue
+            if reasoning.is_cut_short(content):
+                if reasoning.OPEN in self.own or reasoning.CLOSE in self.own or self.thinking == "off":
+                    remarks.add("with an answer that is not trained, since its reasoning never ends")
+                    continue
+                remarks.add("with an answer that is trained as it is, though its reasoning never ends")
             turn = self._writer(rewriting).write(
                 messages[: index + 1], tools, thinks=self._thinks_in(message)
             )

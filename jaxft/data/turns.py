@@ -95,7 +95,8 @@ class TurnWriter:
         answer = self._with_reasoning(earlier, turn, tools, prompt, thinks, remarks)
         if _OPEN_AT_THE_END.search(prompt):
             answer = re.sub(rf"\A\s*{OPEN}\n?", "", answer)
-            answer = answer if CLOSE in answer else f"\n{CLOSE}\n\n{answer}"
+            if answer.count(CLOSE) <= reasoning.reply(turn.get("content") or "").count(CLOSE):
+                answer = f"\n{CLOSE}\n\n{answer}"
         ending = self.tokenizer.convert_ids_to_tokens(
             self.call_terminator if turn.get("tool_calls") else self.terminator
         )
@@ -129,6 +130,8 @@ class TurnWriter:
         reply = reasoning.reply(content)
         if not (thought or block):
             return answer(content)
+        if reasoning.of_turn({"content": content}) not in ("", thought):
+            remarks.append("with two different reasonings, of which the one in the content is left out")
         if re.search(rf"{CLOSE}\s*\Z", prompt) or (self._field and not thought):
             if thought:
                 remarks.append(
@@ -220,7 +223,7 @@ class TurnWriter:
 
     def readable(self, generated: str, prompt: str) -> str:
         """A generated text with its reasoning between think tags, whatever the template's form for it."""
-        if _OPEN_AT_THE_END.search(prompt) and CLOSE not in generated:
+        if _OPEN_AT_THE_END.search(prompt) and not reasoning.split_inline(generated)[0]:
             return f"{OPEN}\n{generated}"
         if not self._own_form:
             return generated

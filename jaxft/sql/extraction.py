@@ -11,10 +11,19 @@ _FENCE = re.compile(
 _OPENS_A_QUERY = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*(?:select|with)\b", re.S | re.I)
 # In prose the two words are SQL only in capitals, or where a line or a quotation starts.
 _START_IN_PROSE = re.compile(r"\b(?:SELECT|WITH)\s|(?:^[ \t]*|(?<=[:`]) *)(?i:select|with)\s", re.M)
-_GOES_ON = re.compile(
-    r"\s*(?:[(),*=<>+/|]|(?:SELECT|FROM|WHERE|GROUP|HAVING|ORDER|LIMIT|UNION|INTERSECT|EXCEPT|AND|OR|ON|JOIN|"
-    r"INNER|LEFT|RIGHT|CROSS|INSERT|UPDATE|DELETE|DROP|CREATE|ALTER|ATTACH|PRAGMA)\b(?!\s*:))"
+_CLAUSES = (
+    "FROM|WHERE|GROUP|HAVING|ORDER|LIMIT|OFFSET|FETCH|QUALIFY|WINDOW|UNION|INTERSECT|EXCEPT|AND|OR|ON|JOIN|"
+    "INNER|LEFT|RIGHT|CROSS|FULL"
 )
+_STATEMENTS = "SELECT|INSERT|UPDATE|DELETE|DROP|CREATE|ALTER|ATTACH|PRAGMA"
+_SQL_WORDS = f"{_CLAUSES}|{_STATEMENTS}"
+# Where a statement in prose may end. A line break ends it only before what is clearly no SQL.
+_END = re.compile(
+    rf";(?!\s*(?:{_STATEMENTS}|{_STATEMENTS.lower()})\s)"
+    rf"|(?=\.\s|\.?\s*\Z|\s*</\w+>|\n\s*(?:```|\*\*|#)|\n[ \t]*(?!(?i:{_CLAUSES})\s)[A-Z][a-z]*[ ,:']+[a-z\n]"
+    rf"|\n[ \t\r]*\n(?!\s*(?:[),=<+/|]|(?:{_SQL_WORDS}|{_SQL_WORDS.lower()})\b(?!\s*:))))"
+)
+_QUOTES = ("`", '"', "**")
 _SYNTAX_ERRORS = ("syntax error", "unrecognized token", "incomplete input", "one statement at a time")
 # Bounds the work on an answer that runs on.
 _MOST_TRIES = 40
@@ -25,10 +34,10 @@ def extract_sql(reply: str) -> str:
     # In a bare query, three backticks in a row belong to a quoted name or a string.
     is_bare = re.match(r"\s*(SELECT|WITH)\s", reply) and "\n```" not in reply
     blocks = [(own or other, text.strip()) for own, other, text in ([] if is_bare else _FENCE.findall(reply))]
-    queries = [text for _, text in blocks if _OPENS_A_QUERY.match(text)]
     labelled = [text for language, text in blocks if text and "sql" in language.lower()]
-    if queries or labelled:
-        return (queries or labelled)[-1]
+    opening = [text for _, text in blocks if _OPENS_A_QUERY.match(text)]
+    if queries := [text for text in opening if text in labelled or _parses(text)] or opening or labelled:
+        return queries[-1]
     whole = reply.strip().removesuffix("\n```").strip()
     if _parses(whole):
         return whole
@@ -41,29 +50,29 @@ def _last_statement(text: str) -> str:
         # A query that follows a bracket or UNION is a part of another, even if that one is broken.
         is_part = re.search(r"(\(|\b(UNION|ALL|INTERSECT|EXCEPT))\s*\Z", text[: start.start()][-40:])
         if start.start() >= end and not is_part and (statement := _statement_at(text, start.start())):
-            found, end = statement.strip(), start.start() + len(statement)
+            # An explanation quotes pieces of the query before it.
+            is_piece = statement.strip() in found or (_has_from(found) and not _has_from(statement))
+            found, end = found if is_piece else statement.strip(), start.start() + len(statement)
     return found
 
 
 def _statement_at(text: str, start: int) -> str:
-    """The longest statement from there that ends where prose begins. A broken one is not cut to parse."""
+    """The first statement from there that ends where prose begins. A broken one is not cut to parse."""
     rest = text[start:]
-    ends = [
-        found.end() if found[0] == ";" else found.start()
-        for found in re.finditer(r";|\.\s|\.\Z|`|\n|\Z", rest)
-    ]
-    if not text[:start].endswith("`"):
-        ends = [end for end in ends if rest[end : end + 1] != "`"]
-    for end in reversed(ends[:_MOST_TRIES]):
+    ends = [found.end() for found in _END.finditer(rest)]
+    for quote in _QUOTES:
+        if text[:start].endswith(quote):
+            ends += [found.start() for found in re.finditer(re.escape(quote), rest)]
+    for end in sorted(ends)[:_MOST_TRIES]:
         statement = rest[:end]
-        is_lower_case = statement.lstrip()[:1].islower()
-        goes_on = _GOES_ON.match(rest[end:].upper() if is_lower_case else rest[end:])
-        is_sql = statement.lstrip()[:4].isupper() or re.search(
-            r"\bFROM\b" + (r"|\bfrom\b" if is_lower_case else ""), statement
-        )
-        if is_sql and not goes_on and _parses(statement):
+        if (statement.lstrip()[:4].isupper() or _has_from(statement)) and _parses(statement):
             return statement
     return ""
+
+
+def _has_from(statement: str) -> bool:
+    """Whether it has that word as SQL does. A sentence that opens with "Select" has it in another case."""
+    return bool(re.search(r"\b(FROM|from)\b" if statement.lstrip()[:1].islower() else r"\bFROM\b", statement))
 
 
 def _parses(sql: str) -> bool:

@@ -11,10 +11,12 @@ OPEN, CLOSE = "<think>", "</think>"
 def split_inline(text: str) -> tuple[str, str]:
     """The think block that opens a text, through its closing tag, and the rest. The block may be absent.
 
-    It may also lack its opening tag, which some templates put in the prompt.
+    It may also lack its opening tag, which some templates put in the prompt. Then the closing tag must start
+    or end a line; within one it is only text.
     """
     before, tag, rest = text.partition(CLOSE)
-    return (before + tag, rest) if tag else ("", text)
+    is_at_an_edge = before[-1:] in ("", "\n") or rest.startswith(("\n", "\r"))
+    return (before + tag, rest) if tag and (is_at_an_edge or before.lstrip().startswith(OPEN)) else ("", text)
 
 
 def is_cut_short(text: str) -> bool:

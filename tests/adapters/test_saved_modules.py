@@ -25,7 +25,7 @@ def make_adapter(base, folder, rows=None, **options):
     model = tiny.load_torch(base)
     if rows:
         model.resize_token_embeddings(rows)
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **options)
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", **{"target_modules": ["q_proj", "v_proj"]} | options)
     model = tiny.randomise(peft.get_peft_model(model, config), seed=1).eval()
     model.save_pretrained(folder)
     return model
@@ -83,6 +83,7 @@ def test_an_adapters_tokenizer_and_template_are_trained_with_and_kept(tmp_path):
     assert scores["sft/loss"] == pytest.approx(loss.item(), abs=1e-5)
 
     run = api.train("sft", sft(folder, tmp_path, train__steps=3, optimizer__warmup_steps=0))
+    shutil.rmtree(folder)
     assert run.scores["step"] == 3 and run.scores["sft/loss"] < scores["sft/loss"]
     assert api.evaluate(run=run.folder).scores["sft/loss"] == pytest.approx(run.scores["sft/loss"], abs=1e-5)
     exported = transformers.AutoTokenizer.from_pretrained(run.folder / "export")
@@ -114,3 +115,9 @@ def test_a_run_needs_no_adapter_that_only_brought_a_template(tmp_path):
 def test_modules_that_cannot_be_saved_are_refused(llama, keys, message):
     with pytest.raises(UserError, match=message):
         tiny.make_job(llama, **keys)
+
+
+def test_lora_on_a_resized_head_is_refused_with_a_way_on(tmp_path):
+    make_adapter(tiny.save_model(tmp_path / "base"), tmp_path / "theirs", 128, target_modules=BOTH)
+    with pytest.raises(UserError, match=r"also resized.*Merge it in peft"):
+        tiny.make_job(tmp_path / "theirs")

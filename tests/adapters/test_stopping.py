@@ -89,6 +89,7 @@ def test_a_run_that_began_without_the_row_goes_on_with_a_warning(tmp_path, capsy
     ("name", "token", "expected"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>", False),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|endoftext|>", False),
         ("EleutherAI/pythia-70m", "<|endoftext|>", False),
         ("EleutherAI/pythia-70m", "<|padding|>", True),
     ],

@@ -74,6 +74,8 @@ def served(run, record, **options):
         *(sum_(**{name: "Take away."}) for name in ("reasoning_content", "reasoning", "thinking")),
         sum_(f"{THOUGHT}Three.", reasoning_content="Take away."),
         sum_([{"type": "reasoning", "value": "Take away."}, {"type": "text", "value": "Three."}]),
+        sum_([{"type": "reasoning", "content": "Take away."}, {"type": "text", "text": "Three."}]),
+        sum_(f"{THOUGHT}Three.", thinking=True),
         {"question": "7-4?", "cot": "Take away.", "answer": "Three."},
     ],
 )
@@ -118,6 +120,11 @@ def test_a_turn_whose_reasoning_the_template_later_drops_is_a_branch_of_its_own(
     [
         (sum_("Three.<end>"), "whose answer already ends in <end>"),
         (sum_("Th<end>ree."), "with <end> inside an answer"),
+        (sum_(f"{THOUGHT}Three.", reasoning="Other."), "with two different reasonings"),
+        (
+            sum_([{"type": "text", "text": "Three.", "train": False}]),
+            "with a part that asks not to be trained",
+        ),
         (sum_("<think>\nTake"), "since its reasoning never ends"),
     ],
 )
@@ -145,7 +152,8 @@ def test_only_good_answers_of_preference_data_are_trained(shown):
     text, notes = shown("turns", {"conversations": history, "chosen": good, "rejected": bad})
     assert text == f"{ASKED}Hm.<end>\n{ASKED}[[Three.<end>]]" and "1 preference pairs" in notes
     for pair in (
-        {"prompt": "7-4?", "chosen": "Three.", "rejected": "Two."},
+        {"prompt": "7-4?", "chosen": "Three.", "rejected": "Two.", "reasoning": "The first is right."},
+        sum_() | {"chosen": None, "rejected": None},
         {"chosen": sum_()["messages"], "rejected": sum_("Two.")["messages"]},
     ):
         assert shown("turns", pair)[0] == f"{ASKED}[[Three.<end>]]"
@@ -227,3 +235,27 @@ def test_a_mistyped_key_is_answered_with_one_of_that_task():
     assert "bird" not in str(error.value)
     with pytest.raises(UserError, match=r"Did you mean tasks\.sft\.holdout\?"):
         plan.main(["--config", "multitask", "--config.tasks.sft.holdot=3"])
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen3.5", "deepseek-r1", "turns"])
+def test_a_think_tag_within_a_line_is_text(shown, model):
+    answer = "Close it with </think> please."
+    assert shown(model, sum_(answer, reasoning="Take away."))[0].endswith(
+        f"away.\n</think>\n\n{answer}<end>]]"
+    )
+    assert shown(model, sum_(answer))[0] == shown(model, sum_())[0].replace("Three.", answer)
+
+
+def test_one_odd_record_to_score_changes_the_prompt_of_no_other(keys, tmp_path, capsys):
+    odd = save(tmp_path / "odd.jsonl", [calling(), calling(tool_calls=[CALL, CALL])])
+    run = train(keys("llama3.1", [calling()], tasks__sft__validation_path=odd), tmp_path / "run")
+    api.evaluate(run=run)
+    assert capsys.readouterr().out.count(f"1 with tools written in plain turns (first in {odd}, line 2)") == 2
+    assert "You can call" not in served(run / "export", calling())
+
+
+def test_a_block_without_its_opening_tag_gets_one_where_the_template_has_the_form(shown):
+    unopened = "Take away.\n</think>\n\nThree."
+    for model in ("qwen3", "qwen3.5", "deepseek-r1, first", "gpt-oss"):
+        assert shown(model, sum_(unopened))[0] == shown(model, sum_(f"{THOUGHT}Three."))[0]
+    assert shown("turns", sum_(unopened))[0] == f"{ASKED}[[{unopened}<end>]]"

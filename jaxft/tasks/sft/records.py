@@ -77,11 +77,11 @@ class Columns:
             chat = fields.choose(_MESSAGES, "messages_column")
             if chat not in fields.unread and set(fields.unread) & {*_PROMPTS, *_INPUTS}:
                 chat = ""
-        preferred = (
-            ""
-            if self.completion
-            else next((good for good, bad in _PREFERENCES if {good, bad} <= {*record}), "")
+        pairs = () if self.completion else _PREFERENCES
+        preferred = next(
+            (good for good, bad in pairs if bad in record and {good, bad} & {*fields.unread}), ""
         )
+        preferred = preferred if preferred in record else ""
         if chat:
             messages = read_turns(place, chat, fields.take(chat), remarks)
         elif preferred and not (self.prompts or {*_PROMPTS, *_INPUTS} & {*record}):
@@ -90,17 +90,13 @@ class Columns:
             messages = self._pair(fields, remarks, needs_answer and not preferred)
         if preferred:
             messages = _with_preferred(messages, fields, preferred, remarks)
-        is_named = self.messages or self.prompts or self.completion
-        if (
-            not is_named
-            and messages
-            and messages[-1]["role"] == "assistant"
-            and not reasoning.of_turn(messages[-1])
-        ):
-            name = next(
-                (name for name in _REASONING if name in fields.unread and isinstance(record[name], str)), ""
-            )
-            messages[-1] |= {"reasoning_content": fields.text(name)} if name else {}
+        # Beside a preference, reasoning is the judge's. Beside named columns, it was not asked for.
+        is_apart = preferred or self.messages or self.prompts or self.completion
+        last = messages[-1] if messages and not is_apart else {}
+        if last.get("role") == "assistant" and not reasoning.of_turn(last):
+            texts = (name for name in _REASONING if name in fields.unread and isinstance(record[name], str))
+            if name := next(texts, ""):
+                last["reasoning_content"] = fields.text(name)
         for name in {*_VERDICTS} & {*fields.unread}:
             # A label of 0 or 1 is as likely to be a class, so it is only counted as an unused column.
             is_class = name == "label" and str(record[name]).strip().lower() not in ("true", "false")

@@ -29,6 +29,10 @@ def read_turns(place: str, name: str, value: Any, remarks: set[str]) -> list[dic
         message = _message(where, turn)
         if message["role"] != "assistant" and True in _flags(where, turn):
             remarks.add("with a turn that asks to be trained and is not, as only the assistant's are")
+        parts = turn["content"] if message["role"] == "assistant" and _is_parts(turn.get("content")) else []
+        part_flags = [values.truth(part.get(name)) for part in parts for name in _FLAGS]
+        if False in part_flags and "weight" not in message:
+            remarks.add("with a part that asks not to be trained and is, as only whole turns are left out")
         is_bare_call = (
             "tool_calls" in message and not message["content"] and "reasoning_content" not in message
         )
@@ -51,7 +55,10 @@ def _message(place: str, turn: Mapping[str, Any]) -> dict[str, Any]:
         cause = f"has the unknown role {speaker}. {suggest(speaker, _ROLES)}"
         raise UserError(f"{place} {cause if speaker else 'has no role. Give it role or from.'}")
     role, content = _ROLES[speaker], turn.get("value") if turn.get("content") is None else turn["content"]
-    thought = next((turn[name] for name in reasoning.FIELDS if not values.is_blank(turn.get(name))), "")
+    thoughts = (turn.get(name) for name in reasoning.FIELDS)  # True or false there is a switch.
+    thought = next(
+        (each for each in thoughts if not values.is_blank(each) and not isinstance(each, bool)), ""
+    )
     if role == "assistant" and _is_parts(content):
         thought = thought or "".join(
             _part_text(place, part) for part in content if part["type"] in reasoning.FIELDS
@@ -95,7 +102,7 @@ def _is_parts(content: Any) -> TypeGuard[list[Mapping[str, Any]]]:
 
 
 def _part_text(place: str, part: Mapping[str, Any]) -> str:
-    key = next((key for key in ("text", "value", part["type"]) if key in part), "text")
+    key = next((key for key in ("text", "value", "content", part["type"]) if key in part), "text")
     return values.text(place, key, part.get(key))
 
 

@@ -26,6 +26,17 @@ DRAFT = "```sql\nSELECT city FROM customer\n```"
         f"The query is `{QUERY}`. It lists them.",
         f"Here it is: {QUERY};\n\nThis selects from one table.",
         f"With that in mind:\n\n{QUERY.replace(' FROM', chr(10) + 'FROM')}\n\nIt finds Cy.",
+        f"Sure:\n{QUERY};\n\n**Explanation:** it lists names.",
+        f"Sure:\n{QUERY}\n\n* It lists names.",
+        f"Sure:\n{QUERY};\nThis will SELECT names.",
+        f"Sure:\n{QUERY}\nThis finds Cy, who is far.",
+        f"{QUERY};\n\nThe part `SELECT name FROM customer` lists all.",
+        "Sure:\nselect name from customer where city = 'Lima'\n\nOr ask me again.",
+        f"```sql\n{QUERY}\n```\nIt ends\n```\nwith 1 row\n```",
+        f"Sure:\n{QUERY}" + "\nAND id > 0" * 60 + "\nAND city != 'A. B;'\n\nDone.",
+        "Sure:\nSELECT name FROM customer\n\nWHERE city = 'Lima'\n\nDone.",
+        f"{QUERY} AND name != '</think>'",
+        *(form.format(QUERY) for form in ("**{};**", 'Use "{}" here.', "<answer>{}</answer>", "`{}`")),
         f"```sql\n{QUERY}\n```\nIt prints:\n```text\nCy\n```",
     ],
 )
@@ -36,7 +47,15 @@ def test_the_query_is_the_last_one_after_any_reasoning(tmp_path, answer):
 
 @pytest.mark.parametrize(
     "answer",
-    [f"<think>\n```sql\n{QUERY}\n```\nBut wait", f"{QUERY}\nAND AND id = 3", f"Try:\n{QUERY}\nORDER BY ("],
+    [
+        f"<think>\n```sql\n{QUERY}\n```\nBut wait",
+        f"{QUERY}\nAND AND id = 3",
+        f"Try:\n{QUERY}\nORDER BY (",
+        f"{QUERY} ORDER BY id\nFETCH FIRST 1 ROWS ONLY",
+        f"Try:\n{QUERY}\nILIKE 'a'",
+        f"Try:\n{QUERY}\nand id = = 1",
+        f"{QUERY}; DROP TABLE customer",
+    ],
 )
 def test_unfinished_reasoning_and_a_broken_query_earn_nothing(tmp_path, answer):
     ((example,), _) = load(make_split(tmp_path, "dev", [record(QUERY)]), "validation")
