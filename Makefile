@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-slow lint
 
 # Pass flags with ARGS, and an accelerator's extra with EXTRA: make run EXTRA=cuda ARGS=--config.seed=1
 run: .venv/.installed-$(or $(EXTRA),base)
 	@$(BIN)/python -m jaxft.train --config configs/bird.py $(ARGS)
 
 test: .venv/.installed-dev .venv/transformers4/.installed
-	JAXFT_TEST_TRANSFORMERS4=$(abspath .venv/transformers4) $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	JAXFT_TEST_TRANSFORMERS4=$(abspath .venv/transformers4) $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

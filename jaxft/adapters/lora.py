@@ -131,7 +131,7 @@ class Lora(Adapter):
             config["modules_to_save"] = [name.removeprefix(PREFIX).removesuffix(".weight") for name in whole]
         if self.tokens:
             names = self.target_names(["embedding"] if base.spec.tied else ["embedding", "head"])
-            config["trainable_token_indices"] = dict.fromkeys(names, self.tokens)
+            config["trainable_token_indices"] = {name: list(self.tokens) for name in names}
             if base.spec.head_bias:  # Resizing in transformers would give it other new entries.
                 bias = base.tensors[base.names("head.bias")[0]].read()
                 arrays[f"{PREFIX}{weight_map.HEAD}.token_adapter.base_layer.bias"] = bias

@@ -37,7 +37,7 @@ def test_plan_shows_the_data_and_the_steps_of_the_run_without_weights(config, we
     shown = capsys.readouterr().out
     word = next(Echo().examples("train", None)).messages[1]["content"]
     assert f"once more: {word}<end>\n<s>assistant\n[[{word}<end>]]\n" in shown
-    assert "8 examples; 4 dropped: longer than model.max_length=52" in shown
+    assert "8 examples\n  - 4 dropped: longer than model.max_length=52" in shown
     assert re.search(r"trained tokens +2 +3 +4 +4 +23\b", shown)
     unshared, shared = map(int, re.search(r"An epoch is (\d+) tokens, and (\d+) with", shown).groups())
     assert unshared == 8 * 45 + 2 * 15 and shared < 300

@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
 import runs
 import tiny_t5
+
+pytestmark = pytest.mark.slow
 
 ON_EIGHT_DEVICES = r"""
 import json, math, re, sys

@@ -19,6 +19,8 @@ from jaxft.devices import hosts
 from jaxft.errors import UserError
 from jaxft.runs import checkpoints
 
+pytestmark = pytest.mark.slow
+
 HOST = """
 import atexit, json, os, sys, time
 import echo

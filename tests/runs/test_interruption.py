@@ -11,16 +11,21 @@ from runs import LONG
 
 from jaxft.runs import checkpoints
 
+pytestmark = pytest.mark.slow
+
 PHASES = ("step", "save", "clean-up", "evaluation", "export")
 # A moment is an operation on the run's files, in any thread, or a step that is under way on the device.
 KILL_AT_A_MOMENT = """
-import collections, json, os, signal, sys
+import collections, json, os, signal, sys, threading
 from jaxft import train
 from jaxft.commands import train as trainer
 from jaxft.runs import checkpoints
 from jaxft.training import loop
 folder, phase, number = sys.argv[1:4]
-counts, current = collections.Counter(), [None]
+counts, phases = collections.Counter(), collections.defaultdict(lambda: [None])
+
+def current():  # By thread, or a save in the background would count towards whatever it overlaps.
+    return phases[threading.get_ident()]
 
 def moment(kind):
     if (kind, counts[kind]) == (phase, int(number)):
@@ -30,21 +35,21 @@ def moment(kind):
 def mark(owner, name, kind):
     original = getattr(owner, name)
     def marked(*arguments):
-        current.append(kind)
+        current().append(kind)
         if kind == "step":
             moment(kind)
         result = original(*arguments)
-        current.pop()
+        current().pop()
         return result
     setattr(owner, name, marked)
 
 def on_event(event, arguments):
     if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"):
         path = str(arguments[0])
-        if path.startswith(f"{folder}/checkpoints/") and current[-1] is None:
+        if path.startswith(f"{folder}/checkpoints/") and current()[-1] is None:
             moment("save")
-        elif current[-1] and (path.startswith(folder) or event in ("os.remove", "os.rmdir")):
-            moment(current[-1])
+        elif current()[-1] and (path.startswith(folder) or event in ("os.remove", "os.rmdir")):
+            moment(current()[-1])
 
 mark(loop.Loop, "_record", "step"), mark(checkpoints, "remove", "clean-up")
 mark(loop.Loop, "_evaluate", "evaluation"), mark(loop.CheckpointWriter, "add_scores", "evaluation")

@@ -2,6 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "scripts/benchmark_attention.py"
 SMALL = (
     "--lengths 128 --check-length 1536 --heads 2 --key-value-heads 2 --head-size 16 --repeats 1 --no-sweep"

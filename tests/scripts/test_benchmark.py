@@ -5,6 +5,8 @@ import runs
 from benchmarking import compare
 from benchmarking.work import Work
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = str(Path(__file__).parents[2] / "scripts/benchmark.py")
 RUN = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 

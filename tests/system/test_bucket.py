@@ -16,6 +16,8 @@ from jaxft.errors import UserError
 from jaxft.runs import checkpoints
 from jaxft.system import storage
 
+pytestmark = pytest.mark.slow
+
 
 def test_runs_on_gs_paths():
     """In a network namespace, since the clients ask a cloud metadata address unless told not to."""
