@@ -126,6 +126,8 @@ class Lora(Adapter):
             "target_modules": self.target_names(self.modules),
             "bias": "none",
         }
+        if base.family.untouched:  # A vision tower's layers have the same names.
+            config["exclude_modules"] = f".*({'|'.join(base.family.untouched)}).*"
         if self.saved_modules:  # By their whole names, since peft takes `norm` for every name that ends so.
             whole = (name for module in self.saved_modules for name in peft_names(base, f"{module}.weight"))
             config["modules_to_save"] = [name.removeprefix(PREFIX).removesuffix(".weight") for name in whole]
@@ -147,9 +149,16 @@ class Lora(Adapter):
                 raise settings.refuse(name, "Supported: LoRA and rsLoRA with one rank and alpha.")
         if settings.values.get("init_lora_weights") not in _HARMLESS_INITIALISATIONS:
             raise settings.refuse("init_lora_weights", "It changes the base's weights. Convert it in peft.")
-        old_head, head = (f"{PREFIX}{name}." for name in (base.family.modules["head"], weight_map.HEAD))
-        stored = peft_folder.list_tensors(folder)
-        self._stored = {name.replace(old_head, head): tensor for name, tensor in stored.items()}
+        stored = peft_folder.list_tensors(folder, base.family)
+        self._stored = {
+            name: stored[name] for name in stored if not weight_map.is_untouched(base.family, name)
+        }
+        for name in stored.keys() - self._stored.keys():  # Training on text leaves a tower's B at zero.
+            if ".lora_A." not in name and stored[name].read().any():
+                raise UserError(
+                    f"{folder} also tunes the vision tower ({name}), which jaxft would lose. "
+                    "Merge it in peft, and start from the merged model."
+                )
         peft_folder.check_base(folder, base)
         rank, alpha = settings.size("r"), settings.get("lora_alpha", float)
         if settings.get("use_rslora", bool, False):

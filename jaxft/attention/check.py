@@ -29,7 +29,10 @@ class Heads:
     per_group: int
     size: int
     dtype: Any
-    window: int | None = None
+    windows: tuple[int | None, ...] = (None,)
+    """Those of the model's kinds of layers."""
+    scale: float | None = None
+    soft_cap: float | None = None
 
 
 def tree_row(trees: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -69,10 +72,14 @@ def relative_error(found: Any, expected: Any) -> float:
 
 def find_fault(kernel: Kernel, device: Any, heads: Heads) -> str | None:
     """Runs the kernel and xla on a row with trees and one without. Says what went wrong, or gives None."""
+    return next(filter(None, (_fault_within(kernel, device, heads, each) for each in heads.windows)), None)
+
+
+def _fault_within(kernel: Kernel, device: Any, heads: Heads, window: int | None) -> str | None:
     rows = tree_row([(600, 70, 3, 440), (150, 200, 90)], _KEYS), tree_row([(1100,), (1,), (380,)], _KEYS)
     until, positions = np.stack(rows, axis=1)
     # A window as long as the row would go untested.
-    mask = Mask(until, positions, _OFFSET, heads.window and min(heads.window, 1050))
+    mask = Mask(until, positions, _OFFSET, window and min(window, 1050), heads.scale, heads.soft_cap)
     generator = np.random.default_rng(0)
     query, d_output = generator.normal(size=(2, 2, _KEYS - _OFFSET, 2 * heads.per_group, heads.size))
     key, value = generator.normal(size=(2, 2, _KEYS, 2, heads.size))

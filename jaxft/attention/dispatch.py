@@ -21,7 +21,7 @@ SAVED = "attention"
 class Kernel(Protocol):
     """Attention on one device's share of the arrays, with the shapes of `attend`.
 
-    Scores are scaled by 1 / sqrt(D); a query that sees nothing gives 0.
+    The mask says how pairs are scored. A query that sees nothing gives 0.
     """
 
     def forward(

@@ -37,7 +37,7 @@ def forward(
     queries, keys, mask = in_whole_blocks(max(blocks), query, key, value, mask)
     shapes = _like(queries.query), jax.ShapeDtypeStruct((rows, heads, queries.query.shape[1]), jnp.float32)
     kinds = _kinds(mask, queries, keys, blocks.own, blocks.other)
-    output, log_sum = driver(Output(size**-0.5, mask.window), queries, keys, kinds, shapes)
+    output, log_sum = driver(Output.under(mask, size), queries, keys, kinds, shapes)
     return output[:, :count], log_sum[:, :, :count]
 
 
@@ -54,7 +54,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Runs two sweeps, and returns the gradients of query [R, Q, H, D], key and value [R, K, G, D]."""
     queries, keys, mask = in_whole_blocks(max(blocks), query, key, value, mask)
-    padding, scale = queries.query.shape[1] - query.shape[1], query.shape[-1] ** -0.5
+    padding, size = queries.query.shape[1] - query.shape[1], query.shape[-1]
     delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
     queries = queries._replace(
         d_output=pad_axis(d_output, 1, padding),
@@ -62,9 +62,9 @@ def backward(
         delta=pad_axis(delta, 2, padding),
     )
     kinds = _kinds(mask, queries, keys, blocks.own, blocks.other)
-    (d_query,) = driver(QueryGradient(scale, mask.window), queries, keys, kinds, [_like(queries.query)])
+    (d_query,) = driver(QueryGradient.under(mask, size), queries, keys, kinds, [_like(queries.query)])
     kinds = _kinds(mask, queries, keys, blocks.other, blocks.own).swapaxes(1, 2)
-    d_key, d_value = driver(KeyGradients(scale, mask.window), keys, queries, kinds, [_like(keys.key)] * 2)
+    d_key, d_value = driver(KeyGradients.under(mask, size), keys, queries, kinds, [_like(keys.key)] * 2)
     return d_query[:, : query.shape[1]], d_key[:, : key.shape[1]], d_value[:, : key.shape[1]]
 
 

@@ -18,12 +18,20 @@ class Mask:
         visible_until   5 5 3 5 5 0
         query C sees    x x x
         query E sees    x x   x x        not C, whose branch ended at index 3
+
+    A visible pair's score is `scale` x (query . key), by default with 1 / sqrt(D). With a `soft_cap`, it
+    then becomes soft_cap x tanh(score / soft_cap).
     """
 
     visible_until: jax.Array  # [R, K]
     positions: jax.Array  # [R, K]
     query_offset: jax.Array | int = 0
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    scale: float | None = dataclasses.field(default=None, metadata={"static": True})
+    soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def scale_for(self, head_size: int) -> float:
+        return head_size**-0.5 if self.scale is None else self.scale
 
     def query_positions(self, count: int) -> jax.Array:  # [R, count]
         return jax.lax.dynamic_slice_in_dim(self.positions, self.query_offset, count, axis=-1)
@@ -47,11 +55,20 @@ def sees(
     key_index: jax.Array,
     key_position: jax.Array,
     visible_until: jax.Array,
-    window: int | None,
+    window: jax.Array | int | None,
 ) -> jax.Array:
     """Whether a query sees a key, by the rule in `Mask`. Arguments broadcast against each other."""
     visible = (key_index <= query_index) & (query_index < visible_until)
     return visible if window is None else visible & (query_position - key_position < window)
+
+
+def soft_capped(scores: jax.Array, cap: float | None) -> jax.Array:
+    return scores if cap is None else cap * jnp.tanh(scores * (1 / cap))
+
+
+def through_soft_cap(gradient: jax.Array, capped: jax.Array, cap: float | None) -> jax.Array:
+    """From the gradient of `capped` scores to that of the scores before the cap. Masked ones get 0."""
+    return gradient if cap is None else gradient * (1 - jnp.square(jnp.maximum(capped * (1 / cap), -1)))
 
 
 def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block: int) -> jax.Array:

@@ -61,7 +61,7 @@ def backward(
         gradients = stock._splash_attention_bwd(save_residuals=False, res=saved, do=d_output, **row.options)
     d_query, d_key, d_value = gradients[3:6]
     d_key, d_value = _tokens_first(d_key, key.shape[1]), _tokens_first(d_value, key.shape[1])
-    return _scaled(_tokens_first(d_query, query.shape[1])), d_key, d_value
+    return _scaled(_tokens_first(d_query, query.shape[1]), mask), d_key, d_value
 
 
 class _Row:
@@ -70,7 +70,7 @@ class _Row:
     def __init__(
         self, block: int, interpret: Any, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
     ) -> None:
-        queries, keys, mask = flash.in_whole_blocks(block, _scaled(query), key, value, mask)
+        queries, keys, mask = flash.in_whole_blocks(block, _scaled(query, mask), key, value, mask)
         count, until, window = queries.query.shape[1], keys.visible_until[0], mask.window
         self.indices = queries.indices[0]
         own_until = jax.lax.dynamic_slice_in_dim(mask.visible_until[0], mask.query_offset, count)
@@ -95,7 +95,7 @@ class _Row:
             ),
             "is_mqa": False,
             "residual_checkpoint_name": None,
-            "attn_logits_soft_cap": None,
+            "attn_logits_soft_cap": mask.soft_cap,
             "interpret": interpret,
         }
 
@@ -111,9 +111,9 @@ class _Row:
         return MaskInfo(*tables)
 
 
-def _scaled(array: jax.Array) -> jax.Array:
-    """Divides [..., D] by sqrt(D), since splash takes no scale."""
-    return (array.astype(jnp.float32) * array.shape[-1] ** -0.5).astype(array.dtype)
+def _scaled(array: jax.Array, mask: Mask) -> jax.Array:
+    """Multiplies [..., D] by the scores' scale, since splash takes none."""
+    return (array.astype(jnp.float32) * mask.scale_for(array.shape[-1])).astype(array.dtype)
 
 
 def _heads_first(array: jax.Array) -> jax.Array:

@@ -9,12 +9,12 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxft.attention.mask import sees
+from jaxft.attention.mask import Mask, sees, soft_capped, through_soft_cap
 from jaxft.attention.xla import MASKED
 
 Arrays = tuple[jax.Array, ...]
@@ -41,7 +41,15 @@ class Keys(NamedTuple):
 class Sweep(abc.ABC):
     scale: float
     window: int | None
+    soft_cap: float | None
+    """In base 2, like the scores."""
     exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
+
+    @classmethod
+    def under(cls, mask: Mask, head_size: int) -> Self:
+        return cls(
+            mask.scale_for(head_size), mask.window, mask.soft_cap and mask.soft_cap * math.log2(math.e)
+        )
 
     @abc.abstractmethod
     def start(self, tokens: int, size: int) -> Arrays:
@@ -60,7 +68,7 @@ class Sweep(abc.ABC):
         return self.scale * math.log2(math.e)
 
     def scores(self, products: jax.Array, queries: Queries, keys: Keys, masked: bool) -> jax.Array:
-        scores = products * self.factor
+        scores = soft_capped(products * self.factor, self.soft_cap)
         if not masked:
             return scores
         visible = sees(
@@ -81,7 +89,8 @@ class Output(Sweep):
         products = _pairwise(own.query, other.key)
         scores = self.scores(products, own, other, masked)
         # Where the scores have no other use, scaling them and subtracting the peak is one instruction.
-        highest = scores.max(1, keepdims=True) if masked else products.max(1, keepdims=True) * self.factor
+        is_plain = not masked and self.soft_cap is None
+        highest = products.max(1, keepdims=True) * self.factor if is_plain else scores.max(1, keepdims=True)
         new_peak = jnp.maximum(peak, highest)
         weights, decay = self.exp2(scores - new_peak), self.exp2(peak - new_peak)
         total = total * decay + weights.sum(1, keepdims=True)
@@ -98,8 +107,9 @@ class QueryGradient(Sweep):
         return (_zeros(tokens, size),)
 
     def add(self, sums: Arrays, own: Queries, other: Keys, masked: bool) -> Arrays:
-        weights = self.exp2(self.scores(_pairwise(own.query, other.key), own, other, masked) - own.log_sum)
-        d_scores = weights * (_pairwise(own.d_output, other.value) - own.delta)
+        scores = self.scores(_pairwise(own.query, other.key), own, other, masked)
+        d_scores = self.exp2(scores - own.log_sum) * (_pairwise(own.d_output, other.value) - own.delta)
+        d_scores = through_soft_cap(d_scores, scores, self.soft_cap)
         return (sums[0] + _weighted(d_scores, other.key),)
 
     def finish(self, sums: Arrays) -> Arrays:
@@ -116,8 +126,10 @@ class KeyGradients(Sweep):
         return _zeros(tokens, size), _zeros(tokens, size)
 
     def add(self, sums: Arrays, own: Keys, other: Queries, masked: bool) -> Arrays:
-        weights = self.exp2(self.scores(_pairwise(own.key, other.query), other, own, masked) - other.log_sum)
+        scores = self.scores(_pairwise(own.key, other.query), other, own, masked)
+        weights = self.exp2(scores - other.log_sum)
         d_scores = weights * (_pairwise(own.value, other.d_output) - other.delta)
+        d_scores = through_soft_cap(d_scores, scores, self.soft_cap)
         return sums[0] + _weighted(d_scores, other.query), sums[1] + _weighted(weights, other.d_output)
 
     def finish(self, sums: Arrays) -> Arrays:

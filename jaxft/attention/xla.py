@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxft.attention.mask import Mask, block_lists, live_blocks, pad_axis, sees
+from jaxft.attention.mask import Mask, block_lists, live_blocks, pad_axis, sees, soft_capped, through_soft_cap
 
 # Finite, so that a query that sees nothing gives zeros instead of NaN.
 MASKED = -1e30
@@ -71,9 +71,11 @@ class XlaKernel:
             def add_keys(turn: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 d_query, d_key, d_value = carry
                 index = queries.key_blocks[turn]
-                weights = jnp.exp(layout.scores(queries, row, index) - log_sum[..., None])
+                scores = layout.scores(queries, row, index)
+                weights = jnp.exp(scores - log_sum[..., None])
                 d_weights = _dot("gqd,gkd->gqk", d_output, row.value[index])
-                d_scores = (weights * (d_weights - delta) * layout.scale).astype(query.dtype)
+                d_scores = through_soft_cap(weights * (d_weights - delta), scores, mask.soft_cap)
+                d_scores = (d_scores * layout.scale).astype(query.dtype)
                 return (
                     d_query + _dot("gqk,gkd->gqd", d_scores, row.key[index]),
                     _add_at(d_key, index, _dot("gqd,gqk->gdk", queries.query, d_scores)),
@@ -126,7 +128,7 @@ class _Layout:
         self.block = min(block, self.key_count)
         self.query_padding, self.key_padding = -self.query_count % self.block, -self.key_count % self.block
         self.mask = mask.padded(self.query_padding, self.key_padding)
-        self.scale = size**-0.5
+        self.scale = mask.scale_for(size)
 
     def split_queries(self, array: jax.Array) -> jax.Array:
         size = array.shape[-1]
@@ -171,4 +173,5 @@ class _Layout:
             self.mask.window,
         )
         scores = _dot("gqd,gkd->gqk", queries.query, keys.key[index]) * self.scale
+        scores = soft_capped(scores, self.mask.soft_cap)
         return jnp.where(jnp.tile(visible, (self.heads // self.groups, 1)), scores, MASKED)

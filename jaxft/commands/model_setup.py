@@ -101,7 +101,8 @@ def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ())
     extents = mesh.Extents(spec.width, spec.heads, spec.mlp_width, config.row_length)
     devices = mesh.make_mesh(config.mesh, extents, described or jax.devices())
     dtype = precision.choose_dtype(config.model.dtype, device, base.unsafe_dtypes)
-    heads = Heads(spec.heads // spec.key_value_heads, spec.head_size, dtype, spec.window)
+    per_group = spec.heads // spec.key_value_heads
+    heads = Heads(per_group, spec.head_size, dtype, spec.windows, spec.attention_scale, spec.attention_cap)
     choose = backends.planned_kernel if described else backends.choose_kernel
     kernel = choose(base.architecture.attention_backend(config.model.attention), device, heads)
     if len(set(hosts.gather(repr(kernel)))) > 1:  # All hosts must run one program.

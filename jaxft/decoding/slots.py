@@ -4,7 +4,6 @@ A *slot* is one answer that is being written. All slots of a row read one copy o
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxft.attention.mask import Mask, sees
+from jaxft.attention.mask import Mask, sees, soft_capped
 from jaxft.attention.xla import MASKED
 from jaxft.decoding.sampling import Sampling
 from jaxft.devices import sharding
@@ -21,6 +20,7 @@ from jaxft.models.decoder import Decoder
 
 # A CPU's step takes time for each slot, down to about half this many. An accelerator's waits for the weights.
 _FEWEST_TO_HALVE = 24
+_NO_WINDOW = 2**31 - 1
 
 
 class Cache(NamedTuple):
@@ -55,6 +55,7 @@ class Cache(NamedTuple):
 
 
 def attend_cached(
+    mask: Mask,
     sees_prompt: jax.Array,
     sees_own: jax.Array,
     cache: Cache,
@@ -62,7 +63,7 @@ def attend_cached(
     key: jax.Array,
     value: jax.Array,
 ) -> jax.Array:
-    """Attends from query [R, S, H, D] to one layer's cache and itself. The masks are [R, S, K] and [N]."""
+    """Attends from query [R, S, H, D] to one layer's cache and itself. It sees [R, S, K] and [N]."""
     rows, slots, groups, size = key.shape
     grouped = query.reshape(rows, slots, groups, -1, size).swapaxes(1, 2)
     key, value = (array.swapaxes(1, 2)[:, :, :, None] for array in (key, value))
@@ -75,10 +76,10 @@ def attend_cached(
     def dot(axes: str, first: jax.Array, second: jax.Array) -> jax.Array:
         return jnp.einsum(axes, first, second, precision="highest", preferred_element_type=jnp.float32)
 
-    scores = [
-        jnp.where(visible, dot(f"rgshd,{axes}->rgshk", grouped, keys) * size**-0.5, MASKED)
-        for axes, keys, _, visible in parts
-    ]
+    def score(axes: str, keys: jax.Array) -> jax.Array:
+        return soft_capped(dot(f"rgshd,{axes}->rgshk", grouped, keys) * mask.scale_for(size), mask.soft_cap)
+
+    scores = [jnp.where(visible, score(axes, keys), MASKED) for axes, keys, _, visible in parts]
     peak = jnp.stack([part.max(-1, keepdims=True) for part in scores]).max(0)
     weights = [jnp.exp(part - peak) for part in scores]
     output = sum(
@@ -130,17 +131,22 @@ class DecodeLoop:
     def _step(self, index: jax.Array, slots: Slots, cache: Cache) -> tuple[jax.Array, Slots, Cache]:
         mask, limit = self.mask, slots.tokens.shape[2]
         positions = jnp.take_along_axis(mask.positions, slots.last_token, axis=1) + 1 + index
-        # A generated token sees what its prompt's last token sees, but from a later position.
-        sees_prompt = sees(
-            slots.last_token[:, :, None],
-            positions[:, :, None],
-            jnp.arange(mask.positions.shape[1]),
-            mask.positions[:, None],
-            mask.visible_until[:, None],
-            mask.window,
-        )
         age = index - jnp.arange(limit)
-        attend = functools.partial(attend_cached, sees_prompt, (age > 0) & (age < (mask.window or limit)))
+
+        def attend(sliced: tuple[Cache, jax.Array], *own: jax.Array) -> jax.Array:
+            layer_cache, window = sliced
+            # A generated token sees what its prompt's last token sees, but from a later position.
+            sees_prompt = sees(
+                slots.last_token[:, :, None],
+                positions[:, :, None],
+                jnp.arange(mask.positions.shape[1]),
+                mask.positions[:, None],
+                mask.visible_until[:, None],
+                window,
+            )
+            return attend_cached(mask, sees_prompt, (age > 0) & (age < window), layer_cache, *own)
+
+        windows = jnp.array([kind.window or _NO_WINDOW for kind in self.model.spec.layer_kinds])
         newest = slots.tokens[:, :, index]
-        hidden, new = self.model.run_layers(newest, positions, positions + 1, attend, cache)
+        hidden, new = self.model.run_layers(newest, positions, positions + 1, attend, (cache, windows))
         return index + 1, self.choose(slots, hidden, index + 1), cache.appended(new, index)

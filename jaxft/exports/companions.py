@@ -3,11 +3,12 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
+from jaxft.data.template import own_template
 from jaxft.exports.tuned import Tuned
+from jaxft.families.base import ModelSettings
 from jaxft.hf.peft_folder import BASE_CONFIG_FILE
-from jaxft.hf.vocabulary import implied_settings, special_ids
+from jaxft.hf.vocabulary import PROCESSOR_TEMPLATE, implied_settings, special_ids
 from jaxft.system import storage
 
 _TOKENIZER_FILES = (
@@ -20,6 +21,9 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 
 
@@ -29,11 +33,10 @@ def copy_tokenizer(source: Path, folder: Path) -> None:
             shutil.copyfile(source / name, folder / name)
 
 
-def exported_config(tuned: Tuned) -> dict[str, Any]:
+def exported_config(tuned: Tuned) -> ModelSettings:
     """The base's `config.json`, with what the run changed and the tokenizer's ids."""
-    config = dict(tuned.base.settings.values) | special_ids(tuned.base.tokenizer)
-    config.pop("auto_map", None)  # It points at code that is not exported.
-    return config
+    # `auto_map` points at code that is not exported.
+    return tuned.base.settings.changed(special_ids(tuned.base.tokenizer)).without("auto_map")
 
 
 def write_companions(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
@@ -53,8 +56,12 @@ def _write_tokenizer(tuned: Tuned, folder: Path) -> None:
     config = (storage.read_json(path) if path.exists() else {}) | implied_settings(base.tokenizer_folder)
     if tuned.chat_template:
         storage.write_text(folder / "chat_template.jinja", tuned.chat_template)
+        if (folder / PROCESSOR_TEMPLATE).exists():
+            storage.write_json(folder / PROCESSOR_TEMPLATE, {"chat_template": tuned.chat_template})
         if "chat_template" in config:  # Some servers look here first.
             config["chat_template"] = tuned.chat_template
+    elif (folder / PROCESSOR_TEMPLATE).exists() and "chat_template" not in config:
+        storage.write_text(folder / "chat_template.jinja", own_template(base.tokenizer.chat_template))
     if base.reach > base.stored_reach:
         config["model_max_length"] = max(config.get("model_max_length") or 0, base.reach)
     if base.config.changes_tokenizer:

@@ -67,22 +67,22 @@ def export_merged(
         change, digests[name] = _gather_change(tuned, path, layer), hashlib.sha1()
         for rows in tensors.row_blocks(stored.shape):
             block = stored.read([rows])
-            if change or stored.dtype != stored_as(stored):
+            if change or block.dtype != stored_as(stored, path):
                 base = block.astype(np.float32)
                 exact = change(rows, base) if change else base
                 with np.errstate(over="ignore"):
-                    block = exact.astype(stored_as(stored))
+                    block = exact.astype(stored_as(stored, path))
                 tensors.require_finite(name, block)
                 drift.add(base, exact, block)
             digests[name].update(block.tobytes())
             yield block
 
-    def stored_as(stored: tensors.Stored) -> np.dtype:
-        return jnp.dtype(dtype) if dtype else stored.dtype
+    def stored_as(stored: tensors.Stored, path: str) -> np.dtype:
+        return jnp.dtype(dtype) if dtype and path else stored.dtype
 
     exported = {name: (stored, path, layer) for name, stored, path, layer in _exported_tensors(tuned, tied)}
     pending = [
-        tensors.Pending(name, stored.shape, stored_as(stored), blocks(name, stored, path, layer))
+        tensors.Pending(name, stored.shape, stored_as(stored, path), blocks(name, stored, path, layer))
         for name, (stored, path, layer) in exported.items()
     ]
     if not hosts.is_first():
@@ -98,7 +98,8 @@ def export_merged(
         if written.declared_spec != expected_spec:
             raise RuntimeError(f"The config.json for {out} does not describe the model that was trained.")
         meant = {(each.name, each.shape, each.dtype, digests[each.name].digest()) for each in pending}
-        found = {(each.name, each.shape, each.dtype, _digest(each)) for each in written.tensors.values()}
+        read_back = (written.tensors | written.untouched).values()
+        found = {(each.name, each.shape, each.dtype, _digest(each)) for each in read_back}
         if different := sorted(name for name, *_ in found ^ meant):
             raise RuntimeError(
                 f"{different[0]} did not read back as it was written, so {out} was left alone."
@@ -113,14 +114,19 @@ def export_merged(
 
 
 def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.Stored, str, int | None]]:
-    """Each tensor's name, the base's tensor that it comes from, and its path and layer in the decoder."""
+    """Each tensor's name, the base's tensor that it comes from, and its path and layer in the decoder.
+
+    Those beside the text model have no path.
+    """
     base, model, paths = tuned.base, tuned.model, tuned.model.base_paths()
     if model.spec.tied and (not tied or base.names("head.weight")[0] in base.tensors):
         paths.append("head.weight")
     for path in paths:
         sources = base.names(model.stored_at(path))
         for layer, (name, source) in enumerate(zip(base.names(path), sources, strict=True)):
-            yield name, base.tensors[source], path, layer if is_stacked(path) else None
+            yield base.name_on_disk(name), base.tensors[source], path, layer if is_stacked(path) else None
+    for name, stored in base.untouched.items():
+        yield name, stored, "", None
 
 
 def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
@@ -138,11 +144,10 @@ def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
 
 
 def _patched_config(tuned: Tuned, tied: bool, dtype: str | None) -> dict[str, Any]:
-    config = exported_config(tuned)
-    config |= tuned.base.architecture.tie_settings(tuned.model.spec, tied)
-    if dtype := dtype or config.get("dtype") or config.get("torch_dtype"):
-        config["dtype"] = config["torch_dtype"] = dtype
-    return config
+    config = exported_config(tuned).changed(tuned.base.architecture.tie_settings(tuned.model.spec, tied))
+    if dtype := dtype or tuned.base.stored_dtype:
+        config = config.changed({"dtype": dtype, "torch_dtype": dtype})
+    return config.whole()
 
 
 def _digest(tensor: tensors.Stored) -> bytes:

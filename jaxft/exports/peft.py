@@ -43,7 +43,7 @@ def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:
         stored_size = {"vocab_size": stored.vocabulary, "pad_token_id": stored.padding_token}
         if stored.tied != base.declared_spec.tied:
             stored_size["tie_word_embeddings"] = stored.tied
-        storage.write_json(folder / BASE_CONFIG_FILE, exported_config(tuned) | stored_size)
+        storage.write_json(folder / BASE_CONFIG_FILE, exported_config(tuned).changed(stored_size).whole())
         terminal.warn("The adapter needs its changed RoPE settings. Its README.md shows how to load them.")
     written = tensors.list_file(folder / WEIGHTS_FILE)
     for name, array in arrays.items():

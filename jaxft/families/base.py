@@ -8,11 +8,14 @@ from typing import Any
 from jaxft.errors import UserError
 from jaxft.families.architectures import Architecture
 from jaxft.models.layers import ACTIVATIONS
-from jaxft.models.rope import TYPES
-from jaxft.models.spec import Spec
+from jaxft.models.rope import TYPES, Rope
+from jaxft.models.spec import LayerKind, Spec
 from jaxft.system import storage
 
 REQUIRED: Any = object()
+WHOLE_MODEL_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config", "auto_map")
+"""Those that a file with a `text_config` states outside it."""
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,8 @@ class ModelSettings:
     source: str
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The values of the keys that the file leaves out."""
+    outer: Mapping[str, Any] | None = None
+    """The rest of the file, if `values` are its `text_config`."""
 
     @classmethod
     def read(cls, path: Path) -> "ModelSettings":
@@ -51,19 +56,53 @@ class ModelSettings:
     def changed(self, values: Mapping[str, Any]) -> "ModelSettings":
         return dataclasses.replace(self, values={**self.values, **values})
 
+    def without(self, *names: str) -> "ModelSettings":
+        return dataclasses.replace(self, values={k: v for k, v in self.values.items() if k not in names})
+
+    def whole(self) -> dict[str, Any]:
+        """The contents of a file that holds these settings."""
+        if self.outer is None:
+            return dict(self.values)
+        shared = {name: self.values[name] for name in WHOLE_MODEL_KEYS if name in self.values}
+        return {**self.outer, **shared, "text_config": self.without("quantization_config").values}
+
+    def positive(self, name: str, default: Any = REQUIRED) -> Any:
+        value = self.get(name, float, default)
+        if value is not None and not value > 0:
+            raise self.refuse(name, "It must be above 0.")
+        return value
+
+    def each_layer(self, name: str, allowed: tuple[Any, ...], default: Callable[[int], Any]) -> list[Any]:
+        """A list with one of `allowed` for each layer. Without one, `default(index)` gives its entries."""
+        layers = self.size("num_hidden_layers")
+        entries = self.get(name, list, None) or [default(index) for index in range(layers)]
+        if len(entries) < layers or any(entry not in allowed for entry in entries):
+            raise self.refuse(
+                name, f"It needs one of {', '.join(map(str, allowed))} for each of {layers} layers."
+            )
+        return entries[:layers]
+
+    def windowed(self, slides: Callable[[int], bool], rope: Rope | None = None) -> tuple[LayerKind, ...]:
+        """The layers' kinds, by `layer_types` or else by `slides(index)`. Sliding ones get `rope`."""
+        types = self.each_layer(
+            "layer_types", (FULL, SLIDING), lambda index: SLIDING if slides(index) else FULL
+        )
+        sliding = LayerKind(self.size("sliding_window", None), rope)
+        return tuple(sliding if each == SLIDING else LayerKind() for each in types)
+
     def refuse(self, name: str, reason: str) -> UserError:
         return UserError(f"{self.source}: {name}={self.values.get(name)!r} is not supported. {reason}")
 
-    def shape(self) -> dict[str, Any]:
+    def shape(self, activation_key: str = "hidden_act") -> dict[str, Any]:
         """The fields of `Spec` that all families spell alike."""
         stated = dataclasses.replace(self, defaults={})  # A default size would be some other model's.
         width, heads = stated.size("hidden_size"), stated.size("num_attention_heads")
         key_value_heads = self.size("num_key_value_heads", heads)
         if heads % key_value_heads:
             raise self.refuse("num_key_value_heads", f"It must divide the {heads} attention heads.")
-        activation = self.get("hidden_act", str)
+        activation = self.get(activation_key, str)
         if activation not in ACTIVATIONS:
-            raise self.refuse("hidden_act", f"Supported: {', '.join(ACTIVATIONS)}.")
+            raise self.refuse(activation_key, f"Supported: {', '.join(ACTIVATIONS)}.")
         return {
             "vocabulary": stated.size("vocab_size"),
             "width": width,
@@ -94,3 +133,11 @@ class Family:
     """The 16-bit types that spoil the family's published models, which `model.dtype=auto` avoids."""
     modules_for: Callable[[ModelSettings], Mapping[str, str]] | None = None
     """Gives `modules`, where their names depend on the settings."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The defaults that transformers sets in code rather than in its config's fields."""
+    sliding_base_key: str = ""
+    """Where sliding layers have a RoPE of their own, the key of its base in transformers 4."""
+    old_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """From how stored tensors' names may start, to how they do in `modules`."""
+    untouched: tuple[str, ...] = ()
+    """The modules beside the text model, which are exported as they are."""

@@ -1,4 +1,4 @@
-"""Mistral: Llama without biases, with a sliding window."""
+"""Mistral and Ministral 8B: Llama without biases, with a sliding window in all layers or in some."""
 
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
@@ -7,14 +7,12 @@ from jaxft.models.spec import Spec
 
 
 def read_spec(settings: ModelSettings) -> Spec:
-    if settings.get("layer_types", list, None):
-        raise settings.refuse("layer_types", "Supported: one kind of attention in all layers.")
     shape = settings.shape()
     return Spec(
         **shape,
         norm_epsilon=settings.get("rms_norm_eps", float),
         rope=read_rope(settings, shape["head_size"]),
-        window=settings.size("sliding_window", None),
+        pattern=settings.windowed(lambda index: True),
     )
 
 

@@ -22,7 +22,7 @@ def read_spec(settings: ModelSettings) -> Spec:
         norm="layer",
         norm_epsilon=settings.get("layer_norm_eps", float),
         rope=read_rope(settings, shape["head_size"], fraction=0.5),
-        head_norm=settings.get("qk_layernorm", bool, False),
+        head_norm="each" if settings.get("qk_layernorm", bool, False) else "none",
         mlp="plain",
         residual="parallel_one_norm",
         qkv_bias=True,

@@ -5,7 +5,7 @@ import dataclasses
 from jaxft.families import llama
 from jaxft.families.base import Family, ModelSettings
 from jaxft.families.rope import read_rope, rope_parameters
-from jaxft.models.spec import Spec
+from jaxft.models.spec import LayerKind, Spec
 
 MODULES = llama.MODULES | {
     "layers.attention.qkv": "model.layers.{i}.self_attn.qkv_proj",
@@ -23,7 +23,7 @@ def read_spec(settings: ModelSettings) -> Spec:
         **shape,
         norm_epsilon=settings.get("rms_norm_eps", float),
         rope=dataclasses.replace(rope, restarts_decoding=rope.type == "longrope"),
-        window=settings.size("sliding_window", None),
+        pattern=(LayerKind(settings.size("sliding_window", None)),),
         qkv="concatenated",
         mlp="gated_fused",
     )

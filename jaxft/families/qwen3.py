@@ -15,7 +15,7 @@ MODULES = llama.MODULES | {
 def read_spec(settings: ModelSettings) -> Spec:
     bias = settings.get("attention_bias", bool, False)
     spec = qwen2.read_spec(settings)
-    return dataclasses.replace(spec, head_norm=True, qkv_bias=bias, output_bias=bias)
+    return dataclasses.replace(spec, head_norm="each", qkv_bias=bias, output_bias=bias)
 
 
 FAMILY = Family(read_spec, MODULES, lora_targets=("q_proj", "v_proj"))

@@ -9,19 +9,42 @@ from typing import Any
 
 from jaxft.config.keys import RopeConfig
 from jaxft.errors import UserError
-from jaxft.families.base import Family, ModelSettings
+from jaxft.families.base import FULL, SLIDING, Family, ModelSettings
 from jaxft.models.rope import TYPES, Rope
 
 _LIMIT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 
 
 def rope_parameters(settings: ModelSettings) -> dict[str, Any]:
-    """The RoPE settings in transformers 5's spelling, with its order of precedence."""
-    given = settings.get("rope_scaling", dict, None) or settings.get("rope_parameters", dict, {})
+    """The RoPE settings in transformers 5's spelling, with its order of precedence.
+
+    Where they are given for each type of layer, these are those of the layers without a window.
+    """
+    given, scaling = settings.get("rope_parameters", dict, {}), settings.get("rope_scaling", dict, {})
+    given = _of_layers(settings, FULL) | scaling if given.keys() & {FULL, SLIDING} else scaling or given
     parameters = {name: value for name, value in given.items() if value is not None}
     parameters.setdefault("rope_type", parameters.pop("type", "default"))
     parameters.setdefault("rope_theta", settings.get("rope_theta", float, 10_000.0))
     return parameters
+
+
+def _of_layers(settings: ModelSettings, layer_type: str) -> dict[str, Any]:
+    return ModelSettings(settings.get("rope_parameters", dict, {}), settings.source).get(layer_type, dict, {})
+
+
+def _sliding_parameters(settings: ModelSettings, base_key: str) -> dict[str, Any]:
+    return {"rope_theta": settings.positive(base_key)} | (
+        _of_layers(settings, SLIDING) or {"rope_type": "default"}
+    )
+
+
+def read_sliding_rope(settings: ModelSettings, head_size: int, base_key: str) -> Rope:
+    """The RoPE of the layers with a window, in a family where it is their own."""
+    parameters = _sliding_parameters(settings, base_key)
+    rope = read_rope(settings.changed({"rope_parameters": parameters, "rope_scaling": None}), head_size)
+    if rope.type in ("dynamic", "longrope"):
+        raise settings.refuse("rope_parameters", "The RoPE of layers with a window cannot depend on length.")
+    return rope
 
 
 def read_rope(settings: ModelSettings, head_size: int, fraction: float | None = None) -> Rope:
@@ -112,6 +135,12 @@ def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, leng
     old_keys = family.old_rope_keys
     values |= shared | {old_keys[name]: shared[name] for name in shared.keys() & old_keys}
     values |= {"rope_parameters": scaling | shared, "rope_scaling": _old_spelling(scaling, values)}
+    if base_key := family.sliding_base_key:
+        sliding = _sliding_parameters(settings, base_key)
+        if base_key == "rope_theta" and config.base:  # transformers 4 has one base for both kinds of layers.
+            sliding["rope_theta"] = config.base
+        values.setdefault(base_key, sliding["rope_theta"])
+        values["rope_parameters"] = {FULL: values["rope_parameters"], SLIDING: sliding}
     return settings.changed(values)
 
 

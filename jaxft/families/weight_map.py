@@ -4,7 +4,7 @@ The decoder keeps PyTorch's layouts, so one table serves loading and export, and
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxft.errors import UserError, suggest
 from jaxft.families.base import Family
@@ -22,6 +22,15 @@ _BUFFER = re.compile(
 
 def is_buffer(name: str) -> bool:
     return bool(_BUFFER.fullmatch(name))
+
+
+def is_untouched(family: Family, name: str) -> bool:
+    """Whether a tensor of the model, or of an adapter, belongs to a part beside the text model."""
+    return any(part in name.split(".") for part in family.untouched)
+
+
+def renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    return next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
 
 
 def tensor_names(family: Family, path: str, layers: int) -> list[str]:

@@ -79,9 +79,31 @@ class BaseModel:
         self.rope_changed = not self.declared_spec.rope.turns_like(self.stored_spec.rope)
 
     @functools.cached_property
-    def tensors(self) -> dict[str, tensors.Stored]:
+    def _on_disk(self) -> dict[str, Stored]:
         self.source.fetch_weights()
-        stored = tensors.list_folder(self.source.folder)
+        return tensors.list_folder(self.source.folder)
+
+    @property
+    def untouched(self) -> dict[str, Stored]:
+        """The tensors beside the text model's, such as a vision tower's."""
+        return {
+            name: each for name, each in self._on_disk.items() if weight_map.is_untouched(self.family, name)
+        }
+
+    def name_on_disk(self, name: str) -> str:
+        """How this checkpoint spells one of `names`."""
+        prefixes = self.family.old_prefixes
+        is_old = any(each.startswith(tuple(prefixes)) for each in self._on_disk)
+        return weight_map.renamed(name, {new: old for old, new in prefixes.items()}) if is_old else name
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """The text model's tensors, by their `names`."""
+        stored = {
+            weight_map.renamed(name, self.family.old_prefixes): tensor
+            for name, tensor in self._on_disk.items()
+            if not weight_map.is_untouched(self.family, name)
+        }
         if self._unties and (embedding := stored.get(self.names("embedding.weight")[0])):
             stored.setdefault(self.names("head.weight")[0], embedding)
         for path in (
@@ -116,10 +138,13 @@ class BaseModel:
         return dataclasses.replace(spec, tied=spec.scales_output) if self.architecture.declares_tied else spec
 
     @property
+    def stored_dtype(self) -> str | None:
+        return self.settings.values.get("dtype") or self.settings.values.get("torch_dtype")
+
+    @property
     def unsafe_dtypes(self) -> set[str]:
         """The dtypes that spoil this family. A checkpoint stored in bfloat16 has nothing to lose to that."""
-        stored = self.settings.values.get("dtype") or self.settings.values.get("torch_dtype")
-        return {*self.family.unsafe_dtypes} - ({"bfloat16"} if stored == "bfloat16" else set())
+        return {*self.family.unsafe_dtypes} - ({"bfloat16"} if self.stored_dtype == "bfloat16" else set())
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -151,7 +176,10 @@ class BaseModel:
         path = self.source.folder / "generation_config.json"
         if path.exists():
             return storage.read_json(path)
-        values, names = self.settings.values, ("bos_token_id", "eos_token_id", "pad_token_id")
+        values, names = (
+            {**self.settings.values, **self.settings.whole()},
+            ("bos_token_id", "eos_token_id", "pad_token_id"),
+        )
         return {name: values[name] for name in names if values.get(name) is not None}
 
     def stop_tokens(self, *terminators: int | None) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from jaxft.data.template import own_template
 from jaxft.errors import UserError
 from jaxft.families import read_family, weight_map
+from jaxft.families.base import Family
 from jaxft.hf import tensors
 from jaxft.hf.base_model import Amendments, BaseModel
 from jaxft.hf.hub import Source
@@ -58,21 +59,25 @@ def saved_modules(folder: Path, source: Source, amended: Amendments) -> tuple[st
     family, settings = read_family(source.folder / "config.json")[0], storage.read_json(folder / CONFIG_FILE)
     found = []
     if settings.get("modules_to_save"):
-        stored = list_tensors(folder)
-        for module in family.modules:
-            names = family.modules[module].format(i=0), *([weight_map.HEAD] if module == "head" else [])
-            if any(f"{PREFIX}{name}.weight" in stored for name in names):
+        stored = list_tensors(folder, family)
+        for module, name in {**family.modules, "head": weight_map.HEAD}.items():
+            if f"{PREFIX}{name.format(i=0)}.weight" in stored:
                 found.append(module)
     if amended.vocabulary or (settings.get("ensure_weight_tying") and {"embedding", "head"} & {*found}):
         found += ["embedding", "head"]
     return tuple(sorted({weight_map.target_name(family, module) for module in found}))
 
 
-def list_tensors(folder: Path) -> dict[str, tensors.Stored]:
-    """The adapter's tensors, each once: peft may store a saved module twice, and what it replaces too."""
+def list_tensors(folder: Path, family: Family) -> dict[str, tensors.Stored]:
+    """The adapter's tensors, by their names in today's transformers.
+
+    Each comes once, though peft may store a saved module twice, and what it replaces too.
+    """
     stored = tensors.list_file(folder / WEIGHTS_FILE)
+    moved = {f"{family.modules['head']}.": f"{weight_map.HEAD}.", **family.old_prefixes}
+    prefixes = {PREFIX + old: PREFIX + new for old, new in moved.items()}
     return {
-        name.replace(".modules_to_save", ""): stored[name]
+        weight_map.renamed(name, prefixes).replace(".modules_to_save", ""): stored[name]
         for name in stored
         if ".original_module." not in name
     }
@@ -87,7 +92,7 @@ def _resized_tables(folder: Path, source: Source) -> dict[str, tensors.Stored]:
     family, settings = read_family(source.folder / "config.json")
     return {
         name: tensor
-        for name, tensor in list_tensors(folder).items()
+        for name, tensor in list_tensors(folder, family).items()
         if weight_map.is_table(family, plain_name(name).removesuffix(".weight"))
         and tensor.shape[0] != family.read_spec(settings).vocabulary
     }

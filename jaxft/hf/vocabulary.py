@@ -11,10 +11,13 @@ import numpy as np
 
 from jaxft.config.keys import ModelConfig
 from jaxft.errors import UserError
+from jaxft.families.base import ModelSettings
 from jaxft.hf.tensors import Stored, row_blocks
 from jaxft.readers import files
 from jaxft.system import storage
 
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""Where some models with a vision tower keep their only chat template."""
 _TWIN_DISTANCE = 0.1
 _ROWS_COMPARED = 64
 
@@ -30,9 +33,16 @@ def load_tokenizer(folder: Path) -> Any:
     if not has_tokenizer(folder):
         raise UserError(f"{folder} holds no tokenizer. Copy the model's tokenizer files there.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **implied_settings(folder))
+        # With mistral-common installed, Mistral's models would get a tokenizer that has no template.
+        options = {"mistral_format": False} if (folder / "tekken.json").exists() else {}
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, **options, **implied_settings(folder)
+        )
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = ModelSettings.read(folder / PROCESSOR_TEMPLATE).get("chat_template", str)
+    return tokenizer
 
 
 def read_template(file: str) -> str:

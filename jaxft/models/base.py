@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from jaxft.attention import dispatch
+from jaxft.attention.mask import soft_capped
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
 from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm, UnfrozenParam
@@ -134,4 +135,5 @@ class Model(nnx.Module):
     def logits(self, hidden: jax.Array, keys: DropoutKeys = None, first_token: Any = 0) -> jax.Array:
         """Float32 [R, T, V] from [R, T, E]. `first_token`, where this part of a row starts, keys dropout."""
         logits = self.head(hidden, keys, jnp.dtype(jnp.float32), first_token)
+        logits = soft_capped(logits * self.spec.logit_scale, self.spec.logit_cap)
         return sharding.constrain(logits, self.runtime.mesh, "row", "token", "vocabulary")

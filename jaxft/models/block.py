@@ -28,17 +28,17 @@ class Attention(nnx.Module):
             self.value = Linear(spec.width, keys, axes, spec.qkv_bias)
         else:
             self.qkv = Linear(spec.width, queries + 2 * keys, axes, spec.qkv_bias)
-        if spec.head_norm:
-            self.query_norm = Norm(spec.head_size, spec.norm, spec.norm_epsilon)
-            self.key_norm = Norm(spec.head_size, spec.norm, spec.norm_epsilon)
+        if spec.head_norm != "none":
+            sizes = (queries, keys) if spec.head_norm == "together" else (spec.head_size,) * 2
+            self.query_norm, self.key_norm = (Norm(size, spec.norm, spec.norm_epsilon) for size in sizes)
         self.output = Linear(queries, spec.width, axes[::-1], spec.output_bias)
 
     def __call__(
         self, hidden: jax.Array, rotation: Rotation, attend: Attend, keys: DropoutKeys
     ) -> tuple[jax.Array, KeysValues]:
         query, key, value = self._heads(hidden, keys)
-        if self.spec.head_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
+        if self.spec.head_norm != "none":
+            query, key = _norm_heads(self.query_norm, query), _norm_heads(self.key_norm, key)
         query, key = rotate(query, rotation), rotate(key, rotation)
         return self.output(attend(query, key, value).reshape(*hidden.shape[:2], -1), keys), (key, value)
 
@@ -51,6 +51,11 @@ class Attention(nnx.Module):
         if spec.qkv == "interleaved":
             return jnp.split(fused.reshape(*hidden.shape[:2], spec.heads, -1), 3, axis=-1)
         return jnp.split(fused.reshape(shape), [spec.heads, spec.heads + spec.key_value_heads], axis=2)
+
+
+def _norm_heads(norm: Norm, heads: jax.Array) -> jax.Array:
+    """Normalises [R, T, heads, D] in runs of the norm's width: one head, or all."""
+    return norm(heads.reshape(*heads.shape[:2], -1, norm.weight.shape[0])).reshape(heads.shape)
 
 
 class Mlp(nnx.Module):
@@ -76,24 +81,37 @@ class Mlp(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, spec: Spec, mesh: Mesh) -> None:
-        self.residual, self.mesh = spec.residual, mesh
-        self.attention_norm = Norm(spec.width, spec.norm, spec.norm_epsilon)
+        def norm(is_used: bool) -> Norm | None:
+            return Norm(spec.width, spec.norm, spec.norm_epsilon) if is_used else None
+
+        self.spec, self.mesh = spec, mesh
+        self.attention_norm = norm(spec.normalises_inputs)
         self.attention = Attention(spec)
-        if spec.residual != "parallel_one_norm":
-            self.mlp_norm = Norm(spec.width, spec.norm, spec.norm_epsilon)
+        self.attention_output_norm = norm(spec.normalises_outputs)
+        self.mlp_norm = norm(spec.normalises_inputs and spec.residual != "parallel_one_norm")
         self.mlp = Mlp(spec, mesh)
+        self.mlp_output_norm = norm(spec.normalises_outputs)
 
     def __call__(
         self, hidden: jax.Array, rotation: Rotation, attend: Attend, keys: DropoutKeys
     ) -> tuple[jax.Array, KeysValues]:
         hidden = self._placed(hidden)
-        normed = self.attention_norm(hidden)
+        normed = _normed(self.attention_norm, hidden)
         attended, keys_values = self.attention(normed, rotation, attend, keys)
-        after = self._placed(hidden + attended)
-        if self.residual != "parallel_one_norm":
-            normed = self.mlp_norm(after if self.residual == "serial" else hidden)
-        return self._placed(after + self.mlp(normed, keys)), keys_values
+        after = self._added(hidden, _normed(self.attention_output_norm, attended))
+        if self.spec.residual != "parallel_one_norm":
+            normed = _normed(self.mlp_norm, after if self.spec.residual == "serial" else hidden)
+        return self._added(after, _normed(self.mlp_output_norm, self.mlp(normed, keys))), keys_values
+
+    def _added(self, hidden: jax.Array, update: jax.Array) -> jax.Array:
+        if self.spec.residual_scale != 1:  # In float32, or the scale itself would be rounded.
+            update = (update.astype(jnp.float32) * self.spec.residual_scale).astype(update.dtype)
+        return self._placed(hidden + update)
 
     def _placed(self, hidden: jax.Array) -> jax.Array:
         """Pins the sharding of activations, so that it is the layer's weights that move between devices."""
         return sharding.constrain(hidden, self.mesh, "row", "token", None)
+
+
+def _normed(norm: Norm | None, hidden: jax.Array) -> jax.Array:
+    return hidden if norm is None else norm(hidden)

@@ -1,5 +1,6 @@
 """The decoder that every family but T5 shares."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -25,13 +26,16 @@ class Decoder(Model):
         self.layers = Block(spec, runtime.mesh)
 
     def mask(self, positions: jax.Array, visible_until: jax.Array) -> Mask:
-        """The mask of rows [R, T]. A tuned prefix is their trees' root, with the first keys and positions."""
+        """The mask of rows [R, T], before any layer's window.
+
+        A tuned prefix is their trees' root, with the first keys and positions.
+        """
         count = self.prefix_length
         if count:
             shape, end = (len(positions), count), visible_until.max(1, keepdims=True)
             positions = jnp.concatenate([jnp.broadcast_to(jnp.arange(count), shape), positions + count], 1)
             visible_until = jnp.concatenate([jnp.broadcast_to(end, shape), visible_until], 1) + count
-        return Mask(visible_until, positions, count, self.spec.window)
+        return Mask(visible_until, positions, count, None, self.spec.attention_scale, self.spec.attention_cap)
 
     def __call__(
         self,
@@ -49,11 +53,22 @@ class Decoder(Model):
         prefix_index = jnp.zeros(len(tokens), int) if prefix_index is None else prefix_index
         prefix = self.prefix_keys_values(prefix_index)
 
-        def attend(before: KeysValues | None, query: jax.Array, *own: jax.Array) -> jax.Array:
-            key, value = after_prefix(before, own)
-            return dispatch.attend(query, key, value, mask, self.runtime.kernel, self.runtime.mesh)
+        def attend_within(
+            window: int | None, query: jax.Array, key: jax.Array, value: jax.Array
+        ) -> jax.Array:
+            windowed = dataclasses.replace(mask, window=window)
+            return dispatch.attend(query, key, value, windowed, self.runtime.kernel, self.runtime.mesh)
 
-        hidden, own = self.run_layers(tokens, positions, lengths, attend, prefix, keys)
+        # A kernel is compiled for one window, so each layer picks among the model's.
+        windows = self.spec.windows
+        branches = [functools.partial(attend_within, window) for window in windows]
+        choices = np.array([windows.index(kind.window) for kind in self.spec.layer_kinds], np.int32)
+
+        def attend(sliced: tuple[Any, jax.Array], query: jax.Array, *own: jax.Array) -> jax.Array:
+            before, choice = sliced
+            return jax.lax.switch(choice, branches, query, *after_prefix(before, own))
+
+        hidden, own = self.run_layers(tokens, positions, lengths, attend, (prefix, choices), keys)
         return hidden, after_prefix(prefix, own)
 
     def target_states(self, batch: Batch, keys: DropoutKeys) -> jax.Array:
@@ -64,8 +79,11 @@ class Decoder(Model):
 
     def count_work(self, batch: Batch) -> Work:
         lengths = (batch.positions + 1)[batch.visible_until > 0].astype(np.int64)
-        pairs = np.minimum(lengths + self.prefix_length, self.spec.window or math.inf).sum()
-        return Work(self.spec.layers * pairs, lambda path: len(lengths))
+        seen = {
+            each: np.minimum(lengths + self.prefix_length, each or math.inf).sum()
+            for each in self.spec.windows
+        }
+        return Work(sum(seen[kind.window] for kind in self.spec.layer_kinds), lambda path: len(lengths))
 
     def run_layers(
         self,
@@ -73,24 +91,39 @@ class Decoder(Model):
         positions: jax.Array,
         lengths: jax.Array,
         attend: Callable[..., jax.Array],
-        cache: Any,
+        stacks: Any,
         keys: DropoutKeys = None,
     ) -> tuple[jax.Array, KeysValues]:
         """Runs tokens [R, T] to hidden states [R, T, E], and their keys and values [L, R, T, G, D].
 
-        `attend(that layer's slice of cache, query, key, value)` says how tokens see each other.
+        `attend(that layer's slice of stacks, query, key, value)` says how tokens see each other.
         """
-        rotation = self.spec.rope.rotation(positions, lengths)
+        spec = self.spec
+        ropes = [kind.rope or spec.rope for kind in spec.layer_kinds]
+        different = list(dict.fromkeys(ropes))
+        rotations = [rope.rotation(positions, lengths) for rope in different]
 
-        def layer(hidden: jax.Array, sliced: tuple[Block, Any, jax.Array]) -> tuple[jax.Array, KeysValues]:
-            block, layer_cache, index = sliced
-            return block(hidden, rotation, functools.partial(attend, layer_cache), fold_in(keys, index))
+        def layer(
+            hidden: jax.Array, sliced: tuple[Block, Any, jax.Array, jax.Array]
+        ) -> tuple[jax.Array, KeysValues]:
+            block, own_slice, rope, index = sliced
+            rotation = rotations[0]
+            if len(rotations) > 1:
+                rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope), *rotations)
 
-        embedded = self.embedding(tokens, self.runtime.dtype)
-        if self.spec.padding_token is not None:
-            is_padding = tokens[..., None] == self.spec.padding_token
+            def attend_here(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+                return attend(own_slice, spec.rope.grown(query, positions), key, value)
+
+            return block(hidden, rotation, attend_here, fold_in(keys, index))
+
+        embedded = self.embedding(tokens, self.runtime.dtype) * spec.embedding_scale
+        if spec.padding_token is not None:
+            is_padding = tokens[..., None] == spec.padding_token
             embedded = jnp.where(is_padding, jax.lax.stop_gradient(embedded), embedded)
-        hidden, keys_values = self.scan(layer, embedded, (self.layers, cache, jnp.arange(self.spec.layers)))
+        rope_choices = np.array([different.index(rope) for rope in ropes], np.int32)
+        hidden, keys_values = self.scan(
+            layer, embedded, (self.layers, stacks, rope_choices, jnp.arange(spec.layers))
+        )
         return self.final_norm(hidden), keys_values
 
 

@@ -94,17 +94,17 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm or LayerNorm, computed in float32."""
+    """RMSNorm or LayerNorm, computed in float32. `rms_plus_one` stores its weight less 1, as Gemma does."""
 
     def __init__(self, width: int, kind: str, epsilon: float) -> None:
         self.weight = declare((width,), (None,))
         self.bias = declare((width,), (None,)) if kind == "layer" else None
-        self.epsilon = epsilon
+        self.epsilon, self.adds_one = epsilon, kind == "rms_plus_one"
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         values = inputs.astype(jnp.float32)
         if self.bias is not None:
             values -= values.mean(-1, keepdims=True)
         values *= jax.lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + self.epsilon)
-        values *= self.weight[...]
+        values *= 1 + self.weight[...] if self.adds_one else self.weight[...]
         return (values if self.bias is None else values + self.bias[...]).astype(inputs.dtype)

@@ -31,6 +31,19 @@ class Rope:
     long_factor: tuple[float, ...] = ()
     restarts_decoding: bool = False
     """Whether all keys are computed again when generation passes `original_length`."""
+    query_growth: float = 0.0
+    """Queries are multiplied by 1 + this x log(1 + how many original lengths lie before them)."""
+
+    def stilled(self) -> "Rope":
+        """A RoPE of this size whose angles are all 0, for layers that rotate nothing."""
+        return Rope(size=self.size, base=1, original_length=1, type="linear", factor=math.inf)
+
+    def grown(self, query: jax.Array, positions: jax.Array) -> jax.Array:
+        """Applies `query_growth` to the queries [R, T, H, D] at `positions` [R, T]."""
+        if not self.query_growth:
+            return query
+        factor = 1 + self.query_growth * jnp.log1p(positions // self.original_length)
+        return (query * factor[..., None, None]).astype(query.dtype)
 
     def turns_like(self, other: "Rope") -> bool:
         """Whether the two are equal, ignoring an original length that has no effect."""

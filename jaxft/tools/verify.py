@@ -80,7 +80,10 @@ def _require_decoder(adapted: AdaptedModel) -> None:
 def _compare(
     adapted: AdaptedModel, weights: Weights, folder: Path, prompts: list[list[int]], new_tokens: int
 ) -> tuple[float, float, int]:
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # Only eager attention applies a soft cap.
+    options = {"attn_implementation": "eager"} if adapted.model.spec.attention_cap else {}
+    auto_class = getattr(transformers, adapted.base.architecture.auto_class)
+    reference = auto_class.from_pretrained(folder, dtype=torch.float32, **options)
     reference.generation_config = transformers.GenerationConfig(max_new_tokens=new_tokens, pad_token_id=0)
     answers = Generator(adapted.model, Packing(max(map(len, prompts)), 1), new_tokens, ())(weights, prompts)
 

@@ -1,6 +1,8 @@
+import copy
 import functools
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -22,7 +24,29 @@ from jaxft.families import FAMILIES
 from jaxft.models.base import is_stacked
 from jaxft.training.objective import mean_loss_and_gradients
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+GRANITE = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 2.5,
+}
+GEMMA = {"num_hidden_layers": 3, "sliding_window": 9, "query_pre_attn_scalar": 11, "pad_token_id": 9}
+GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+GROWING = YARN | {"rope_theta": 1e3, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 MODELS = {
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE | {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3_text": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3", GEMMA3),
+    "smollm3": ("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 9, "rope_scaling": YARN}),
+    "ministral": ("ministral", {"sliding_window": 9, "layer_types": [FULL, SLIDING]}),
+    "ministral3": ("ministral3", {"rope_parameters": GROWING}),
+    "mistral3": ("mistral3", {"rope_parameters": GROWING}),
     "llama": ("llama", {"pad_token_id": 9}),
     "mistral": ("mistral", {"sliding_window": 11, "head_dim": 16}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
@@ -33,6 +57,20 @@ MODELS = {
 }
 VARIANTS = {
     "windowed qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
+    "partly windowed qwen2": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "partly windowed qwen3": (
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 9, "layer_types": [SLIDING, FULL]},
+    ),
+    "windowed smollm3": (
+        "smollm3",
+        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "granite without rope": ("granitemoehybrid", GRANITE | {"position_embedding_type": "nope"}),
+    "mistral small": ("mistral3", {"text_type": "mistral", "sliding_window": None}),
     "biased qwen3": ("qwen3", {"attention_bias": True}),
     "serial gpt_neox": (
         "gpt_neox",
@@ -51,7 +89,9 @@ def folders(tmp_path_factory):
     @functools.cache
     def folder(name, dtype=torch.float32):
         model_type, options = (MODELS | VARIANTS)[name]
-        return tiny.save_model(tmp_path_factory.mktemp("model"), model_type, dtype=dtype, **options)
+        return tiny.save_model(
+            tmp_path_factory.mktemp("model"), model_type, dtype=dtype, **copy.deepcopy(options)
+        )
 
     return folder
 
@@ -66,7 +106,9 @@ def loss_and_gradients(job, trainable, frozen):
 def assert_gradients_match(gradients, names, model):
     """Every trainable tensor of the PyTorch model must have its twin."""
     expected = {
-        name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad
+        name.replace(".default", ""): p.grad
+        for name, p in model.named_parameters()
+        if p.requires_grad and not re.search("vision_tower|multi_modal_projector", name)
     }
     for path, gradient in gradients.items():
         for name, layer in zip(names(path), gradient if is_stacked(path) else [gradient], strict=True):
@@ -109,6 +151,9 @@ def test_load_then_export_is_bit_identical(folders, tmp_path, name, kind):
 def peft_adapter(base, folder, **options):
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"} | options)
     model = tiny.randomise(peft.get_peft_model(tiny.load_torch(base), config), seed=1).eval()
+    for name, parameter in model.named_parameters():
+        if re.search("(vision_tower|multi_modal_projector).*lora_B", name):
+            parameter.data.zero_()  # As training on text leaves it.
     model.save_pretrained(folder)
     return model
 
@@ -134,10 +179,12 @@ def test_adapters_interchange_with_peft_both_ways(folders, tmp_path, name):
         np.testing.assert_allclose(tiny.torch_logits(model, IDS), logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "phi3"])
+PEFT_TARGETS = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name in PEFT_TARGETS])
 def test_default_targets_are_pefts(name):
-    defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    assert list(FAMILIES[name].lora_targets) == defaults[name]
+    assert list(FAMILIES[name].lora_targets) == PEFT_TARGETS[name]
 
 
 @pytest.mark.parametrize("options", [{"use_rslora": True}, {"target_modules": ["embed_tokens", "lm_head"]}])
@@ -170,15 +217,41 @@ def test_the_family_comes_from_model_type_and_never_from_the_path(tmp_path):
         tiny.make_job(folder)
 
 
-def test_windows_in_only_some_layers_are_refused(tmp_path):
-    folder = tiny.save_model(tmp_path, "qwen2", use_sliding_window=True, max_window_layers=1)
-    with pytest.raises(UserError, match="use_sliding_window"):
-        tiny.make_job(folder)
+def test_a_mistral_with_layer_types_has_a_window_in_only_those_layers(folders, tmp_path):
+    folder = shutil.copytree(folders("ministral"), tmp_path / "model")
+    runs.edit_json(folder / "config.json", model_type="mistral")
+    expected = tiny.torch_logits(tiny.load_torch(folder), IDS)
+    np.testing.assert_allclose(tiny.base_logits(folder, IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layer_types.*granite-4.0-350m"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts=4.*no experts"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "an encoder"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "transformers ignores it"),
+        ("gemma2", {"layer_types": [FULL, "chunked_attention", FULL]}, "layer_types.*each of 3 layers"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers.*each of 3 layers"),
+        ("mistral3", {"text_config": {"model_type": "mixtral"}}, "text_config: mistral, ministral3"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(folders, tmp_path, name, changes, message):
+    shutil.copy(folders(name) / "config.json", tmp_path)
+    runs.edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(UserError, match=message):
+        tiny.make_job(tmp_path)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, name):
     sizes = tiny.SHAPE | {"model_type": name, "hidden_size": 256, "num_attention_heads": 32}
+    sizes["num_hidden_layers"] = 12
+    if name == "granitemoehybrid":
+        sizes |= {"num_local_experts": 0, "layer_types": ["attention"] * 12}
+    if name in tiny.TOWERS:
+        text = {"model_type": tiny.TOWERS[name], "tie_word_embeddings": True}
+        sizes = {"model_type": name, "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     sparse = tiny.make_job(tmp_path).base.declared_spec
     tiny.transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)

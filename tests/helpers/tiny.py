@@ -32,6 +32,34 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+# Without these a family's defaults would make a large model, or one with Mamba layers.
+NEEDED = {
+    name: {"head_dim": 16}
+    for name in ("gemma2", "gemma3_text", "gemma3", "ministral", "ministral3", "mistral3")
+} | {
+    "granitemoehybrid": {
+        "num_local_experts": 0,
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 2,
+        "position_embedding_type": "rope",
+    }
+}
+TOWERS = {"gemma3": "gemma3_text", "mistral3": "ministral3"}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "head_dim": 4,
+    "image_size": 8,
+    "patch_size": 2,
+}
+
+
+def auto_class(config):
+    if config.model_type == "mistral3":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def make_tokenizer(template=CHATML):
@@ -60,16 +88,26 @@ def randomise(model, seed=0):
 
 def save_model(folder, model_type="llama", *, dtype=torch.float32, shard="1GB", template=CHATML, **options):
     grouped = {} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | grouped | options)
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    options = SHAPE | grouped | NEEDED.get(model_type, {}) | options
+    if model_type == "granitemoehybrid":
+        options["layer_types"] = ["attention"] * options["num_hidden_layers"]
+    if model_type in TOWERS:
+        options["model_type"] = options.pop("text_type", TOWERS[model_type])
+        tied = options.setdefault("tie_word_embeddings", model_type == "gemma3")
+        options = {"text_config": options, "vision_config": VISION, "tie_word_embeddings": tied}
+        options |= {"mm_tokens_per_image": 4} if model_type == "gemma3" else {"image_token_index": VOCABULARY}
+    config = transformers.AutoConfig.for_model(model_type, **options)
+    model = randomise(auto_class(config).from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer(template).save_pretrained(folder)
     return folder
 
 
-def load_torch(folder, dtype=torch.float32):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="sdpa", output_loading_info=True
+def load_torch(folder, dtype=torch.float32, **options):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    attention = "eager" if config.model_type == "gemma2" else "sdpa"  # Only eager applies the soft cap.
+    model, report = auto_class(config).from_pretrained(
+        folder, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
     )
     assert not any(report.values()), report
     return model.eval()
