@@ -34,6 +34,10 @@ def make_adapter(
         raise UserError(
             "adapter.kind=none cannot load an adapter. To tune all weights, start from an export."
         )
+    if kind == "none" and base.config.quantize != "none":
+        raise UserError(
+            "model.quantize is for frozen weights, and adapter.kind=none trains them all. Use lora."
+        )
     if any(prefixes.values()):
         if config.load_from or not all(prefixes.values()):
             raise UserError(

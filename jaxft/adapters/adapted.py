@@ -40,14 +40,13 @@ class AdaptedModel:
         return self.adapter.tasks.index(task) if task and self.adapter.tasks else 0
 
     def load_frozen(self) -> Weights:
-        dtypes = {path: array.dtype for path, array in self.model.abstract_frozen().items()}
-        return self.base.load(self.model, dtypes)
+        return self.base.load(self.model, self.model.abstract_frozen())
 
     def initial_trainable(self, seed: int) -> Weights:
         """The adapter's weights, stored or new. Without an adapter, all of the base's."""
         base, shapes = self.base, self.model.abstract_trainable()
         if not self.model.adapter_paths():
-            return base.load(self.model, dict.fromkeys(shapes, np.float32))
+            return base.load(self.model, shapes)
         stored, own = self.adapter.stored_weights(self.model), self.model.adapter_paths()
 
         def value(path: str) -> np.ndarray:
@@ -58,7 +57,9 @@ class AdaptedModel:
             generator = np.random.default_rng([seed, zlib.crc32(path.encode())])
             return self.adapter.initial_value(path, shapes[path].shape, generator)
 
-        weights = base.load(self.model, dict.fromkeys(shapes.keys() - {*stored, *own}, np.float32))
+        weights = base.load(
+            self.model, {path: shapes[path] for path in shapes if path not in {*stored, *own}}
+        )
         return {
             path: weights[path] if path in weights else sharding.place(value(path), shape.sharding)
             for path, shape in shapes.items()

@@ -175,9 +175,10 @@ def _with_adapters_base(config: Config) -> Config:
         raise UserError(f"model.name={name} is an adapter, and adapter.load_from names a second. Use one.")
     settings = ModelSettings.read(folder / peft_folder.CONFIG_FILE)
     base, revision = settings.get("base_model_name_or_path", str), settings.get("revision", str, "")
-    tokens = {} if config.model.changes_tokenizer else peft_folder.token_keys(folder)
+    keys = {} if config.model.changes_tokenizer else peft_folder.token_keys(folder)
+    keys |= {"quantize": "nf4"} if (folder / peft_folder.QUANTIZATION_FILE).exists() else {}
     return dataclasses.replace(
         config,
-        model=dataclasses.replace(config.model, name=base, revision=revision, **tokens),
+        model=dataclasses.replace(config.model, name=base, revision=revision, **keys),
         adapter=dataclasses.replace(config.adapter, load_from=str(folder)),
     )

@@ -179,6 +179,7 @@ def _finish(
     seconds, speed = time.monotonic() - started, history.examples / history.training_seconds
     totals = {"step": step, "steps": history.step, "seconds": round(seconds, 1), "train/examples": examples}
     rounding = {"export/rounding_drift": drift.share} if drift else {}
+    rounding |= {"export/quantization_gap": drift.gap} if drift and drift.gap else {}
     folder.write_results(scores | totals | {"train/examples_per_second": speed} | rounding)
     hosts.gather()  # No process exits 0 before all is written.
     summaries.show_scores({"before": history.scores.get(0, {}), f"after (step {step})": scores})

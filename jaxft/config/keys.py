@@ -32,6 +32,9 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", "The precision of computation and of frozen weights. `auto` suits the device and the model."
     )
+    quantize: Literal["none", "nf4"] = key(
+        "none", "`nf4` holds the layers' frozen matrices in 4 bits (QLoRA). A checkpoint saved so stays so."
+    )
     max_length: int = key(2048, "The longest example, in tokens.", minimum=2)
     attention: Literal["auto", "xla", "pallas_gpu", "pallas_tpu"] = key(
         "auto", "The attention backend. `auto` takes the device's kernel if it passes a check, or else `xla`."

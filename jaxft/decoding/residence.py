@@ -4,13 +4,10 @@ Training splits each weight over `mesh.fsdp` and `mesh.context`, and gathers it 
 it once for each token, so there it is gathered once beforehand, if the devices have room for that.
 """
 
-import functools
-import math
 import os
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
 from jaxft.devices import hosts, sharding
 from jaxft.models.base import Model, Weights
@@ -31,22 +28,24 @@ class Residence:
             return weights
         if self._fits is None:  # Decided once, since each answer has a compiled program of its own.
             self._fits = self._has_room(weights)
-        return jax.device_put(weights, self._gathered) if self._fits else weights
+        if not self._fits:
+            return weights
+        return jax.device_put(weights, jax.tree.map(lambda like: like.sharding, self._gathered(weights)))
 
-    @functools.cached_property
-    def _gathered(self) -> dict[str, NamedSharding]:
-        """Each weight's sharding with only `mesh.tensor` left."""
-        placements = {}
-        for path, parameter in self._model.parameters().items():
-            axes = tuple(None if axis in ("width", "rank") else axis for axis in parameter.axes)
-            placements[path] = sharding.sharding_for(self._mesh, parameter.shape, axes)
-        return placements
+    def _gathered(self, weights: Weights) -> Weights:
+        """The weights' shapes, sharded over `mesh.tensor` alone."""
+        parameters = self._model.parameters()
+
+        def gathered(path: tuple[Any, ...], array: Any) -> jax.ShapeDtypeStruct:
+            axes = tuple(None if axis in ("width", "rank") else axis for axis in parameters[path[0].key].axes)
+            return jax.ShapeDtypeStruct(
+                array.shape, array.dtype, sharding=sharding.sharding_for(self._mesh, array.shape, axes)
+            )
+
+        return jax.tree.map_with_path(gathered, weights)
 
     def _has_room(self, weights: Weights) -> bool:
-        needed = sum(
-            math.prod(self._gathered[path].shard_shape(array.shape)) * array.dtype.itemsize
-            for path, array in weights.items()
-        )
+        needed = sharding.bytes_on_a_device(self._gathered(weights))
         free = min(hosts.gather(min(map(free_bytes, self._mesh.local_devices))))
         if needed <= _SHARE_OF_FREE_MEMORY * free:
             return True

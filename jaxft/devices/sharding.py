@@ -35,6 +35,12 @@ def sharding_for(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*parts))
 
 
+def bytes_on_a_device(arrays: Any) -> int:
+    """What each device holds of a tree of sharded arrays, or of their shapes."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 

@@ -3,9 +3,11 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from jaxft.data.template import own_template
 from jaxft.exports.tuned import Tuned
+from jaxft.families import weight_map
 from jaxft.families.base import ModelSettings
 from jaxft.hf.peft_folder import BASE_CONFIG_FILE
 from jaxft.hf.vocabulary import PROCESSOR_TEMPLATE, implied_settings, special_ids
@@ -37,6 +39,20 @@ def exported_config(tuned: Tuned) -> ModelSettings:
     """The base's `config.json`, with what the run changed and the tokenizer's ids."""
     # `auto_map` points at code that is not exported.
     return tuned.base.settings.changed(special_ids(tuned.base.tokenizer)).without("auto_map")
+
+
+def quantization_config(tuned: Tuned) -> dict[str, Any] | None:
+    """What makes transformers quantise the base as this run did. None if the run did not."""
+    base = tuned.base
+    if base.is_saved_quantized or not tuned.model.quantized_paths():
+        return None
+    whole = [weight_map.target_name(base.family, module) for module in tuned.adapter.saved_modules]
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": base.stored_dtype or "float32",
+        "llm_int8_skip_modules": sorted({weight_map.HEAD, *base.family.untouched, *whole}),
+    }
 
 
 def write_companions(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
@@ -83,6 +99,13 @@ def model_card(tuned: Tuned, *, adapter: bool) -> str:
     revision = f" at revision `{source.revision}`" if source.revision else ""
     lines += ["---", "", f"# {source.name.rpartition('/')[2]}, fine-tuned", ""]
     lines.append(f"Trained with jaxft from `{source.name}`{revision}, by {tuned.adapter.method}.")
+    if tuned.model.quantized_paths():
+        held = (
+            "It belongs on that base."
+            if adapter
+            else "These weights are those, dequantised, with the adapter added."
+        )
+        lines.append(f"The base's layers were held in 4 bits (NF4). {held}")
     if adapter:
         lines += _loading_section(tuned)
     if tuned.scores:
@@ -102,6 +125,9 @@ def _loading_section(tuned: Tuned) -> list[str]:
         lines += ["**This adapter was trained with changed RoPE settings, and is wrong without them.**", ""]
         code.append(f'config = transformers.AutoConfig.from_pretrained(f"{{adapter}}/{BASE_CONFIG_FILE}")')
         arguments += ", config=config"
+    if quantization := quantization_config(tuned):
+        code.append(f"in_4_bits = transformers.BitsAndBytesConfig(**{quantization!r})")
+        arguments += ", quantization_config=in_4_bits"
     if base.new_tokens and not tuned.adapter.peft_loads_new_rows:
         lines += ["**peft does not load the rows of added tokens that were trained with this prefix.**", ""]
     code.append(f"model = transformers.{base.architecture.auto_class}.from_pretrained({arguments})")

@@ -15,7 +15,7 @@ from jaxft.devices import hosts, sharding
 from jaxft.errors import UserError
 from jaxft.exports.companions import exported_config, write_companions
 from jaxft.exports.tuned import Tuned
-from jaxft.hf import tensors
+from jaxft.hf import nf4, tensors
 from jaxft.hf.base_model import BaseModel
 from jaxft.hf.hub import find_model
 from jaxft.models.base import is_stacked
@@ -26,17 +26,29 @@ _NOTABLE_DRIFT = 0.1
 
 @dataclasses.dataclass
 class Drift:
-    """What rounding the float32 result to the export's dtype cost."""
+    """What rounding the float32 result to the export's dtype cost, and what quantising the base did."""
 
     largest: float = 0.0
     rounding_squared: float = 0.0
     change_squared: float = 0.0
+    gap_squared: float = 0.0
+    original_squared: float = 0.0
 
     def add(self, base: np.ndarray, exact: np.ndarray, rounded: np.ndarray) -> None:
         error = rounded.astype(np.float32) - exact
         self.largest = max(self.largest, float(np.abs(error).max()))
         self.rounding_squared += float(np.square(error).sum())
         self.change_squared += float(np.square(exact - base).sum())
+
+    def add_quantization(self, original: np.ndarray, dequantized: np.ndarray) -> None:
+        original = original.astype(np.float32)
+        self.gap_squared += float(np.square(dequantized - original).sum())
+        self.original_squared += float(np.square(original).sum())
+
+    @property
+    def gap(self) -> float:
+        """The norm of what quantising on load changed, over the norm of the original matrices."""
+        return math.sqrt(self.gap_squared / self.original_squared) if self.original_squared else 0.0
 
     @property
     def share(self) -> float:
@@ -52,6 +64,7 @@ def export_merged(
 ) -> Drift:
     """Writes the base with the training merged in. The folder appears only once it has been read back.
 
+    A quantised base is written dequantised, since that is the model that was trained and scored.
     Without `dtype`, each tensor keeps the base's. Every host must call it: the first writes, while the
     others hand it their parts of each tensor.
     """
@@ -67,6 +80,8 @@ def export_merged(
         change, digests[name] = _gather_change(tuned, path, layer), hashlib.sha1()
         for rows in tensors.row_blocks(stored.shape):
             block = stored.read([rows])
+            if isinstance(stored, nf4.QuantizedOnLoad):
+                drift.add_quantization(stored.original.read([rows]), block)
             if change or block.dtype != stored_as(stored, path):
                 base = block.astype(np.float32)
                 exact = change(rows, base) if change else base
@@ -104,6 +119,11 @@ def export_merged(
             raise RuntimeError(
                 f"{different[0]} did not read back as it was written, so {out} was left alone."
             )
+    if tuned.model.quantized_paths():
+        gap = f", whose matrices differ from the original ones by {drift.gap:.1%}" if drift.gap else ""
+        terminal.say(
+            f"The export adds the adapter to the dequantised 4-bit base that it was trained on{gap}."
+        )
     if drift.share > _NOTABLE_DRIFT:
         alternative = ", or the adapter" if tuned.adapter.peft_type else ""
         terminal.warn(
@@ -121,10 +141,12 @@ def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.S
     base, model, paths = tuned.base, tuned.model, tuned.model.base_paths()
     if model.spec.tied and (not tied or base.names("head.weight")[0] in base.tensors):
         paths.append("head.weight")
+    quantized = model.quantized_paths()
     for path in paths:
         sources = base.names(model.stored_at(path))
         for layer, (name, source) in enumerate(zip(base.names(path), sources, strict=True)):
-            yield base.name_on_disk(name), base.tensors[source], path, layer if is_stacked(path) else None
+            stored = base.quantized(source) if path in quantized else base.tensors[source]
+            yield base.name_on_disk(name), stored, path, layer if is_stacked(path) else None
     for name, stored in base.untouched.items():
         yield name, stored, "", None
 
@@ -144,7 +166,11 @@ def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:
 
 
 def _patched_config(tuned: Tuned, tied: bool, dtype: str | None) -> dict[str, Any]:
-    config = exported_config(tuned).changed(tuned.base.architecture.tie_settings(tuned.model.spec, tied))
+    config = (
+        exported_config(tuned)
+        .without("quantization_config")
+        .changed(tuned.base.architecture.tie_settings(tuned.model.spec, tied))
+    )
     if dtype := dtype or tuned.base.stored_dtype:
         config = config.changed({"dtype": dtype, "torch_dtype": dtype})
     return config.whole()

@@ -4,10 +4,17 @@ from pathlib import Path
 
 from jaxft.adapters.base import PeftContents
 from jaxft.devices import hosts
-from jaxft.exports.companions import exported_config, write_companions
+from jaxft.exports.companions import exported_config, quantization_config, write_companions
 from jaxft.exports.tuned import Tuned
 from jaxft.hf import tensors
-from jaxft.hf.peft_folder import BASE_CONFIG_FILE, CONFIG_FILE, TOKENS_FILE, WEIGHTS_FILE, added_tokens
+from jaxft.hf.peft_folder import (
+    BASE_CONFIG_FILE,
+    CONFIG_FILE,
+    QUANTIZATION_FILE,
+    TOKENS_FILE,
+    WEIGHTS_FILE,
+    added_tokens,
+)
 from jaxft.system import storage, terminal
 
 
@@ -38,6 +45,8 @@ def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:
     if base.new_tokens:
         keys = {name: getattr(base.config, name) for name in ("characters", "pad_token", "special_tokens")}
         storage.write_json(folder / TOKENS_FILE, {"keys": keys, "tokens": added_tokens(base)})
+    if quantization := quantization_config(tuned):
+        storage.write_json(folder / QUANTIZATION_FILE, quantization)
     if base.rope_changed:
         stored = base.stored_spec
         stored_size = {"vocab_size": stored.vocabulary, "pad_token_id": stored.padding_token}

@@ -133,6 +133,8 @@ class Family:
     """The 16-bit types that spoil the family's published models, which `model.dtype=auto` avoids."""
     modules_for: Callable[[ModelSettings], Mapping[str, str]] | None = None
     """Gives `modules`, where their names depend on the settings."""
+    never_quantized: tuple[str, ...] = ()
+    """The layers' modules that transformers leaves out when it quantises."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The defaults that transformers sets in code rather than in its config's fields."""
     sliding_base_key: str = ""

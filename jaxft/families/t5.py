@@ -80,4 +80,5 @@ FAMILY = Family(
     rope_types=(),
     unsafe_dtypes=("float16",),
     modules_for=_modules_for,
+    never_quantized=("encoder_layers.mlp.down", "layers.mlp.down"),
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from jaxft.data.encode import ExampleEncoder
 from jaxft.errors import UserError
 from jaxft.families import read_family, weight_map
 from jaxft.families.rope import apply_rope, trained_length
-from jaxft.hf import tensors
+from jaxft.hf import nf4, tensors
 from jaxft.hf.hub import Source
 from jaxft.hf.tensors import Stored, load_array
 from jaxft.hf.vocabulary import Resized, add_tokens, load_tokenizer, read_template
 from jaxft.models.base import Model, Weights, is_stacked
+from jaxft.models.nf4 import Quantization, Quantized
 from jaxft.models.spec import Spec
 from jaxft.system import storage
 
@@ -74,14 +75,36 @@ class BaseModel:
             if self.architecture.declares_tied:
                 raise UserError("adapter.modules_to_save cannot hold a T5's embedding or head.")
             self.settings = self.settings.changed({"tie_word_embeddings": False})
-        self.declared_spec = self.family.read_spec(self.settings)
+        self._skipped = nf4.skipped_modules(stored)
+        self.declared_spec = dataclasses.replace(
+            self.family.read_spec(self.settings), quantization=self._quantization()
+        )
         self.reach = trained_length(self.settings, self.declared_spec.rope)
         self.rope_changed = not self.declared_spec.rope.turns_like(self.stored_spec.rope)
+
+    @property
+    def is_saved_quantized(self) -> bool:
+        return self._skipped is not None
+
+    def _quantization(self) -> Quantization | None:
+        """A module's layers are held alike, so one that bitsandbytes skipped in any layer is kept in all."""
+        if self.config.quantize == "none" and not self.is_saved_quantized:
+            return None
+        kept, old_names = (
+            {*self.family.never_quantized},
+            {new: old for old, new in self.family.old_prefixes.items()},
+        )
+        for module in filter(is_stacked, self.family.modules):
+            names = weight_map.tensor_names(self.family, f"{module}.", self.stored_spec.depth(module))
+            names += [weight_map.renamed(name, old_names) for name in names]
+            if any(f".{skipped}." in f".{name}" for name in names for skipped in self._skipped or ()):
+                kept.add(module)
+        return Quantization(frozenset(kept))
 
     @functools.cached_property
     def _on_disk(self) -> dict[str, Stored]:
         self.source.fetch_weights()
-        return tensors.list_folder(self.source.folder)
+        return nf4.join_saved(tensors.list_folder(self.source.folder))
 
     @property
     def untouched(self) -> dict[str, Stored]:
@@ -118,14 +141,20 @@ class BaseModel:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """The declared spec, except that a stored head which differs from the embedding is not tied."""
+        """The declared spec, with what only the tensors tell. A head unlike the embedding is not tied."""
+        spec = self.declared_spec
+        saved = next((each for each in self.tensors.values() if isinstance(each, nf4.SavedQuantized)), None)
+        if spec.quantization and saved:
+            spec = dataclasses.replace(
+                spec, quantization=dataclasses.replace(spec.quantization, rounding=saved.rounding)
+            )
         embedding = self.tensors.get(self.names("embedding.weight")[0])
         head = self.tensors.get(self.names("head.weight")[0])
-        if self.declared_spec.tied and embedding and head:
+        if spec.tied and embedding and head:
             equal_blocks = map(np.array_equal, embedding.blocks(), head.blocks())
             is_copy = embedding.shape == head.shape and all(equal_blocks)
-            return dataclasses.replace(self.declared_spec, tied=is_copy)
-        return self.declared_spec
+            return dataclasses.replace(spec, tied=is_copy)
+        return spec
 
     @property
     def is_resized(self) -> bool:
@@ -220,11 +249,23 @@ class BaseModel:
                     f"{self.source.name}: {name} has shape {found}, but config.json implies {shape}."
                 )
 
-    def load(self, model: Model, dtypes: Mapping[str, Any]) -> Weights:
-        """Reads the weight at each path in `dtypes` onto the devices, in that path's dtype."""
+    def quantized(self, name: str) -> nf4.Nf4Matrix:
+        """One of `tensors`, as a model that holds it in 4 bits sees it."""
+        tensor = self.tensors[name]
+        if isinstance(tensor, nf4.Nf4Matrix):
+            return tensor
+        if self.is_saved_quantized:
+            raise UserError(f"{self.source.name}: {name} is not quantised, though its config.json says so.")
+        return nf4.QuantizedOnLoad.of(tensor)
+
+    def load(self, model: Model, abstract: Weights) -> Weights:
+        """Reads the weights at these paths onto the devices, in the types and shardings given."""
         self.check_tensors(model)
-        parameters, weights = model.parameters(), {}
-        for path, dtype in dtypes.items():
-            stored = [self.tensors[name] for name in self.names(path)]
-            weights[path] = load_array(stored, parameters[path].shape, dtype, parameters[path].sharding)
+        weights: Weights = {}
+        for path, like in abstract.items():
+            if isinstance(like, Quantized):
+                weights[path] = nf4.load_quantized([*map(self.quantized, self.names(path))], like)
+            else:
+                stored = [self.tensors[name] for name in self.names(path)]
+                weights[path] = load_array(stored, like.shape, like.dtype, like.sharding)
         return weights

@@ -18,6 +18,8 @@ PREFIX = "base_model.model."
 """What the name of each tensor starts with."""
 TOKENS_FILE = "jaxft_tokens.json"
 """Lists the added tokens, beside an adapter that was trained with some."""
+QUANTIZATION_FILE = "quantization_config.json"
+"""The arguments of `BitsAndBytesConfig`, beside an adapter whose base was quantised as it loaded."""
 BASE_CONFIG_FILE = "base_model_config.json"
 """The model's `config.json`, beside an adapter that was trained with changed RoPE."""
 
@@ -124,6 +126,10 @@ def check_base(folder: Path, base: BaseModel) -> None:
             if not base.rope_changed:
                 raise UserError(f"{problem} Set those.")
             terminal.warn(f"{problem} It is wrong under these other settings until it is trained further.")
+    if (folder / QUANTIZATION_FILE).exists() and not base.declared_spec.quantization:
+        terminal.warn(
+            f"{folder} was trained on a 4-bit base. For the model that it was, set model.quantize=nf4."
+        )
     keys = token_keys(folder)
     if keys and storage.read_json(folder / TOKENS_FILE)["tokens"] != added_tokens(base):
         needed = ", ".join(f"model.{name}={value!r}" for name, value in keys.items() if value)

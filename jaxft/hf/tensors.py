@@ -21,6 +21,7 @@ from jaxft.errors import UserError
 from jaxft.system import storage
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64}
+FORMATS = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5_000_000_000
 BLOCK_SIZE = 2**23
@@ -45,7 +46,7 @@ class Stored:
     def dtype(self) -> np.dtype:
         if self.format not in _DTYPES:
             raise UserError(
-                f"{self.file}: {self.name} is {self.format}. Quantised weights are not supported."
+                f"{self.file}: {self.name} is {self.format}. Of quantised weights, only NF4 ones load."
             )
         return np.dtype(_DTYPES[self.format])
 
@@ -134,14 +135,13 @@ def write_file(path: Path, tensors: Sequence[Pending]) -> None:
 
     The safetensors library writes only what is whole in memory, so it is used only to read this back.
     """
-    formats = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):  # So that each is aligned.
-        if tensor.dtype not in formats:
+        if tensor.dtype not in FORMATS:
             raise UserError(f"{tensor.name} is {tensor.dtype}. Quantised weights are not supported.")
         span = [end, end := end + tensor.size]
-        header[tensor.name] = {"dtype": formats[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        header[tensor.name] = {"dtype": FORMATS[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

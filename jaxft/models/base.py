@@ -14,6 +14,7 @@ from jaxft.attention.mask import soft_capped
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
 from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm, UnfrozenParam
+from jaxft.models.nf4 import Quantized
 from jaxft.models.spec import Runtime, Spec
 
 Weights = dict[str, Any]
@@ -90,13 +91,25 @@ class Model(nnx.Module):
         return trainable
 
     def abstract_frozen(self) -> Weights:
-        """Shapes and shardings of frozen weights: matrices in `runtime.dtype`, norms and biases float32."""
-        trainable, frozen = self.abstract_trainable(), {}
-        for path, parameter in self.parameters().items():
-            if path not in trainable:
-                dtype = jnp.float32 if path.endswith(("norm.weight", ".bias")) else self.runtime.dtype
-                frozen[path] = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.sharding)
-        return frozen
+        """The frozen weights' shapes and shardings: matrices in NF4 or `runtime.dtype`, others float32."""
+        trainable = self.abstract_trainable()
+        return {
+            path: self._frozen(path, each)
+            for path, each in self.parameters().items()
+            if path not in trainable
+        }
+
+    def _frozen(self, path: str, parameter: Parameter) -> Any:
+        quantization, is_matrix = self.spec.quantization, is_stacked(path) and len(parameter.shape) == 3
+        if quantization and is_matrix and path.removesuffix(".weight") not in quantization.kept:
+            return Quantized.abstract(
+                parameter.shape, parameter.axes, self.runtime.mesh, quantization.rounding
+            )
+        dtype = jnp.float32 if path.endswith(("norm.weight", ".bias")) else self.runtime.dtype
+        return jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.sharding)
+
+    def quantized_paths(self) -> list[str]:
+        return [path for path, each in self.abstract_frozen().items() if isinstance(each, Quantized)]
 
     def head_paths(self) -> set[str]:
         return {self.stored_at(path) for path in self._variables(nnx.state(self)) if path.startswith("head.")}

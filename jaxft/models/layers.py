@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxft.devices.sharding import Axes
+from jaxft.models.nf4 import Quantized
 
 DropoutKeys = jax.Array | None
 """One random key for each row; None outside training."""
@@ -43,8 +44,10 @@ def fold_in(keys: DropoutKeys, number: jax.Array | int) -> DropoutKeys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
-def project(inputs: jax.Array, weight: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
+def project(inputs: jax.Array, weight: jax.Array | Quantized, dtype: jnp.dtype | None = None) -> jax.Array:
     """Multiplies inputs [..., I] by a weight [O, I], giving [..., O] in `dtype`, or else the inputs' type."""
+    if isinstance(weight, Quantized):
+        return _project_quantized(inputs, weight).astype(dtype or inputs.dtype)
     if (inputs.dtype, dtype) == (jnp.bfloat16, jnp.float32):
         return _project_widening(inputs, weight)
     return _project(inputs, weight, dtype)
@@ -72,6 +75,18 @@ _project_widening.defvjp(
 )
 
 
+@jax.custom_vjp
+def _project_quantized(inputs: jax.Array, weight: Quantized) -> jax.Array:
+    """Its backward pass dequantises again, or the values of all layers would be kept for it."""
+    return _project(inputs, weight.dequantized(inputs.dtype))
+
+
+_project_quantized.defvjp(
+    lambda inputs, weight: (_project(inputs, weight.dequantized(inputs.dtype)), weight),
+    lambda weight, gradient: (_project(gradient, weight.dequantized(gradient.dtype).T), None),
+)
+
+
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, axes: Axes, bias: bool) -> None:
         """`axes` are the logical axes of the weight, [outputs, inputs]."""
@@ -81,7 +96,7 @@ class Linear(nnx.Module):
     def __call__(
         self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
     ) -> jax.Array:
-        outputs = project(inputs, self.weight[...], dtype)
+        outputs = project(inputs, self.weight.get_value(), dtype)
         return outputs if self.bias is None else outputs + self.bias[...].astype(outputs.dtype)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 
 from jaxft.attention.dispatch import Kernel
+from jaxft.models.nf4 import Quantization
 from jaxft.models.rope import Rope
 
 
@@ -59,6 +60,7 @@ class Spec:
     """The scale and the soft cap of `Mask`."""
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    quantization: Quantization | None = dataclasses.field(default=None, compare=False)
     encoder_layers: int = 0
     """With any, the model is a T5, which alone reads the fields below."""
     buckets: int = 0

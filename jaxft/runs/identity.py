@@ -7,7 +7,7 @@ their *settings*: the optimizer, the precision and the length.
 import dataclasses
 from typing import Any
 
-from jaxft.config import EvaluationConfig, loading
+from jaxft.config import Config, EvaluationConfig, loading
 from jaxft.data.encode import Splits
 from jaxft.devices import hosts
 from jaxft.errors import UserError
@@ -93,7 +93,9 @@ def check_same_job(earlier: Record, record: Record, place: Place, fix: str) -> l
 
     The model, the data and its template are compared by content, so they may move.
     """
-    before, now = loading.flatten(earlier), loading.flatten(record)
+    # A key that came after the earlier run was at its default then.
+    before = loading.flatten(loading.to_json(Config())) | loading.flatten(earlier)
+    now = loading.flatten(record)
     changes = {
         name: f"{name}: {before[name]!r} -> {now[name]!r}"
         for name in sorted(before.keys() & now.keys())

@@ -37,7 +37,9 @@ def describe_runtime(name: str, runtime: Runtime) -> None:
 def describe_parameters(model: Model) -> None:
     sizes = {path: math.prod(parameter.shape) for path, parameter in model.parameters().items()}
     trainable, total = sum(sizes[path] for path in model.abstract_trainable()), sum(sizes.values())
-    terminal.say(f"{trainable:,} trainable parameters of {total:,} ({trainable / total:.2%})")
+    quantized = sum(sizes[path] for path in model.quantized_paths())
+    held = f"; {quantized:,} are held in 4 bits" if quantized else ""
+    terminal.say(f"{trainable:,} trainable parameters of {total:,} ({trainable / total:.2%}){held}")
 
 
 def describe_base(base: BaseModel) -> None:
@@ -58,6 +60,12 @@ def describe_base(base: BaseModel) -> None:
     if rates := [name for name in _DROPOUT_KEYS if base.settings.values.get(name)]:
         terminal.warn(
             f"config.json sets {', '.join(rates)}. jaxft exports that, but trains with LoRA's dropout only."
+        )
+    quantization = base.declared_spec.quantization
+    if quantization and (kept := sorted(quantization.kept - {*base.family.never_quantized})):
+        terminal.warn(
+            f"The checkpoint leaves {', '.join(kept)} unquantised in some layers, so they take their full "
+            "memory in all. The original weights with model.quantize=nf4 need less."
         )
     if base.new_tokens:
         terminal.say(f"{len(base.new_tokens)} added token(s), from id {base.new_tokens.start}")
