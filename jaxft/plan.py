@@ -15,7 +15,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--target",
         metavar="CHIP[-SIZE]",
-        help="v4, v5e, v5p, v6e, a100, h100 or l4, as in v5e-8 or h100-16; exits 1 if the run does not fit",
+        help="as in v5e-8, rtx4090, a100-40gb, h100-16 or 20gb; exits 1 if the run does not fit",
     )
     parser.add_argument(
         "--example", type=int, metavar="N", help="show this training example whole; the first is 0"

@@ -42,19 +42,21 @@ class Case:
     length: int = 4092
     heads: int = 6
     window: int | None = None
+    soft_cap: float | None = None
 
 
 def cases(dtypes: tuple[str, ...]) -> Iterator[Case]:
     # Windows alternate, so that each head size and each dtype is compiled with and without one.
     for turn, (dtype, size) in enumerate(itertools.product(dtypes, HEAD_SIZES)):
         yield Case(dtype, size, window=1024 if turn % 2 else None)
+    yield Case("bfloat16", 256, window=1024, soft_cap=50.0)
     yield Case("bfloat16", 128, length=1, heads=2)
     yield Case("bfloat16", 128, length=131072)
 
 
 def lower(kernel: Kernel, case: Case, mesh: Any, platform: str) -> Any:
     def passes(query: jax.Array, key: jax.Array, until: jax.Array, offset: jax.Array) -> Any:
-        mask = Mask(until, until - 1, offset, case.window)
+        mask = Mask(until, until - 1, offset, case.window, soft_cap=case.soft_cap)
         function = functools.partial(attend, mask=mask, kernel=kernel, mesh=mesh)
         output, pull_back = jax.vjp(function, query, key, -key)
         return pull_back(output)

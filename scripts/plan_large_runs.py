@@ -17,8 +17,9 @@ import jax
 from benchmarking.shapes import SHAPES, write_model
 from compile_attention import count_kernels
 
+from jaxft.commands.fitting import Memory
 from jaxft.commands.model_setup import open_model
-from jaxft.commands.plan import Memory, Sizer
+from jaxft.commands.plan import Sizer
 from jaxft.config import loading
 from jaxft.config.keys import MeshConfig
 from jaxft.devices.targets import Target
@@ -47,7 +48,8 @@ def compile_case(
     _, config = loading.load_config(recipe, {"model.name": str(write_model(folder, model)), **keys})
     _, adapted = open_model(dataclasses.replace(config, mesh=MeshConfig()))
     sizer = Sizer(adapted, Target.named(target), config.row_length)
-    memory = sizer.measure(config)
+    settled, memory = sizer.measure(config)
+    print(f"  with model.remat={settled.model.remat} and train.microbatches={settled.train.microbatches}")
     text = memory.program.as_text() if memory.program else ""
     results = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))
     shapes = {tuple(map(int, found.split(","))) for found in re.findall(r"\w\[([\d,]+)\]", results)}
@@ -77,7 +79,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             recipe = "bird" if name.startswith("sample") else "bird:full"
             memory, stacks, layers = compile_case(Path(folder), recipe, model, target, keys)
-        print(f"{name} on {target} with {keys}: {memory.describe(Target.named(target))}")
+        print(f"{name} on {target} with {keys}: {memory}")
         print(f"  gathered by layer: {len(layers)} weights; as a whole stack: {stacks or 'none'}", flush=True)
         # Three sweeps, and on a TPU splash's three as well. More would mean that attention is computed again.
         expected = 6 if Target.named(target).is_tpu else 3

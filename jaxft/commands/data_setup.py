@@ -15,6 +15,7 @@ from jaxft.errors import UserError
 from jaxft.evaluation import passkey
 from jaxft.evaluation.evaluator import Evaluator
 from jaxft.hf.base_model import BaseModel
+from jaxft.models.base import Model
 from jaxft.system import terminal
 from jaxft.tracking import summaries
 
@@ -102,7 +103,7 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
 
 
 def make_generator(
-    config: Config, adapted: AdaptedModel, limit: int, *, greedy: bool = False
+    config: Config, adapted: AdaptedModel, limit: int, *, greedy: bool = False, model: Model | None = None
 ) -> BaseGenerator:
     """A generator of answers of up to `limit` tokens. It follows the `evaluation` keys unless `greedy`."""
     base, keys = adapted.base, config.evaluation
@@ -110,20 +111,23 @@ def make_generator(
     packing = evaluation_packing(config, adapted)
     chat = base.example_encoder.chat
     stops = base.stop_tokens(chat.terminator, chat.call_terminator)
-    return base.architecture.generator(adapted.model, packing, limit, stops, sampling, keys.beams)
+    return base.architecture.generator(model or adapted.model, packing, limit, stops, sampling, keys.beams)
 
 
-def make_evaluator(config: Config, adapted: AdaptedModel, splits: Splits) -> Evaluator:
-    keys, max_length = config.evaluation, config.model.max_length
+def make_evaluator(
+    config: Config, adapted: AdaptedModel, splits: Splits, model: Model | None = None
+) -> Evaluator:
+    """`model` replaces the adapted one, to compile for other devices."""
+    keys, max_length, model = config.evaluation, config.model.max_length, model or adapted.model
     return Evaluator(
-        model=adapted.model,
+        model=model,
         splits=splits,
         prefixes={name: adapted.prefix_index(name) for name in splits},
         chat=adapted.base.example_encoder.chat,
         packing=evaluation_packing(config, adapted),
-        generator=make_generator(config, adapted, keys.max_new_tokens),
+        generator=make_generator(config, adapted, keys.max_new_tokens, model=model),
         max_length=max_length,
         positions=keys.positions,
         passkeys=passkey.make_passkeys(adapted.base.tokenizer, keys.passkeys, max_length),
-        passkey_generator=make_generator(config, adapted, passkey.ANSWER_TOKENS, greedy=True),
+        passkey_generator=make_generator(config, adapted, passkey.ANSWER_TOKENS, greedy=True, model=model),
     )

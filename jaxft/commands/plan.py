@@ -3,32 +3,26 @@
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, model_setup
+from jaxft.commands import data_setup, fitting, model_setup
+from jaxft.commands.fitting import Memory
 from jaxft.config import Config, MeshConfig, loading
-from jaxft.data.batch import Batch
-from jaxft.data.pack import pack, trim_targets
-from jaxft.data.stream import padded_rows
+from jaxft.data.encode import Splits
+from jaxft.decoding.residence import Residence
 from jaxft.devices import mesh, sharding
+from jaxft.devices.memory import Room, in_gib
 from jaxft.devices.targets import Target
-from jaxft.errors import UserError, is_out_of_memory
+from jaxft.errors import UserError
 from jaxft.evaluation.evaluator import ranking_metric
 from jaxft.models.base import Model
 from jaxft.system import terminal
 from jaxft.tracking import summaries
-from jaxft.training import state
-from jaxft.training.optimizer import make_optimizer
-from jaxft.training.step import make_step
 
 _MOST_ALTERNATIVES = 6
-_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def show_plan(config: Config, target_name: str | None, example: int | None = None) -> bool:
@@ -53,84 +47,75 @@ def show_plan(config: Config, target_name: str | None, example: int | None = Non
     summaries.show_epoch(stream)
     if target:
         jax.config.update("jax_enable_compilation_cache", False)  # It could not be loaded without the chip.
-    return not target or Sizer(adapted, target, stream.target_length).report(config)
-
-
-@dataclasses.dataclass(frozen=True)
-class Memory:
-    """What a training step needs on one chip, in bytes."""
-
-    state: int
-    """Weights and optimizer."""
-    peak: int | None
-    """None if the step was not compiled, or was refused without a figure."""
-    fits: bool
-    program: Any = None
-
-    def describe(self, target: Target) -> str:
-        peak = f"{self.peak / 2**30:.1f} GiB of" if self.peak else "more than"
-        return (
-            f"{peak} {target.capacity / 2**30:.1f} GiB per chip, "
-            f"{self.state / 2**30:.1f} GiB of it for weights and optimizer"
-        )
+    return not target or Sizer(adapted, target, stream.target_length).report(config, validation)
 
 
 class Sizer:
-    """Measures a step's memory by compiling it for a target."""
+    """Measures a run's memory by compiling its programs for a target."""
 
     def __init__(self, adapted: AdaptedModel, target: Target, target_length: int) -> None:
         """`target` is the hardware; `target_length` is the length of a batch's list of target tokens."""
         self.adapted, self.target, self.target_length = adapted, target, target_length
+        self.room = Room(target.capacity, target.compiler_options)
 
-    def report(self, config: Config) -> bool:
+    def report(self, config: Config, validation: Splits) -> bool:
         """Says whether `config` fits and, if not, looks for a change that makes it."""
         model = self.model(config)
         devices = mesh.describe_mesh(model.runtime.mesh)
         terminal.say(f"\nCompiling the step in {model.runtime.dtype.name} for {devices}")
         summaries.describe_placement(model, config.train)
-        memory = self.measure(config)
-        verdict = "Fits" if memory.fits else "Does NOT fit"
-        terminal.say(f"{verdict} {self.target}: {memory.describe(self.target)}.")
-        if memory.fits:
-            return True
-        for other in itertools.islice(self._alternatives(config), _MOST_ALTERNATIVES):
-            memory, change = self.measure(other), _changed_flags(config, other)
-            verdict = "This fits" if memory.fits else "Nor does"
-            terminal.say(f"{verdict}: {change} ({memory.describe(self.target)})")
-            if memory.fits:
-                return False
-            if memory.state > self.target.capacity:
-                break
-        lora = " or adapter.kind=lora" if config.adapter.kind == "none" else ""
-        ways = f"Try a larger target, or a lower model.max_length{lora}."
-        terminal.say(f"No mesh, microbatch count or remat setting was found. {ways}")
-        return False
+        settled, memory = self.measure(config)
+        if settled != config:
+            terminal.say(f"Training would choose {fitting.chosen_keys(config, settled)}.")
+        terminal.say(f"{'Fits' if memory.fits else 'Does NOT fit'} {self.target}: {memory}.")
+        if not memory.fits:
+            self._suggest(config, settled)
+            return False
+        peak = self.evaluation_peak(config, validation, memory.state)
+        if peak > self.room.capacity:
+            needs = f"{in_gib(peak)} per chip" if math.isfinite(peak) else "more than a chip has"
+            fix = "Lower evaluation.max_new_tokens, evaluation.samples or data.row_length."
+            terminal.say(
+                f"Evaluation does NOT fit: with its cache of keys and values it needs {needs}. {fix}"
+            )
+        elif peak:
+            terminal.say(f"Evaluation fits too: {in_gib(peak)}, with its cache of keys and values.")
+        return peak <= self.room.capacity
 
     def model(self, config: Config) -> Model:
         runtime = model_setup.make_runtime(config, self.adapted.base, self.target.devices)
         return self.adapted.build(self.adapted.base.expected_spec, runtime)
 
-    def measure(self, config: Config) -> Memory:
-        model, optimizer = self.model(config), make_optimizer(config.optimizer)
-        weights = state.abstract_state(model, optimizer), model.abstract_frozen()
-        held = sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(weights)
-        )
-        if held > self.target.capacity:
-            return Memory(held, None, fits=False)
-        lowered = trace_step(config, model, self.target_length).lower()
-        try:
-            program = lowered.compile(self.target.compiler_options)
-        except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what a GPU's lets through.
-            if not is_out_of_memory(error):
-                raise
-            used = re.search(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])", str(error))
-            return Memory(held, used and int(float(used[1]) * _UNITS[used[2]]), fits=False)
-        sizes: Any = program.memory_analysis()
-        peak = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-        peak += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return Memory(held, peak, peak <= self.target.capacity, program)
+    def measure(self, config: Config) -> tuple[Config, Memory]:
+        """The config as training would complete it, and its step's memory."""
+        return fitting.fastest(config, self.model(config), self.target_length, self.room)
+
+    def evaluation_peak(self, config: Config, validation: Splits, state: int) -> float:
+        """The bytes on a chip while scoring, when training's `state` stays there. 0 if nothing is scored."""
+        model, peaks = self.model(config), [0.0]
+        weights = model.abstract_frozen() | model.abstract_trainable()
+        to_decode, copy = Residence(model).planned(weights, self.room.capacity - state)
+        evaluator = data_setup.make_evaluator(config, self.adapted, validation, model)
+        for lowered, decodes in evaluator.lower(weights, to_decode):
+            program, peak = self.room.compile(lowered)
+            own = 0 if decodes and copy else sharding.bytes_on_a_device(weights)  # In `state` as well.
+            peaks.append(state + (peak or 0) - own if program else math.inf)
+        return max(peaks)
+
+    def _suggest(self, config: Config, settled: Config) -> None:
+        for other in itertools.islice(self._alternatives(settled), _MOST_ALTERNATIVES):
+            (_, memory), change = self.measure(other), _changed_flags(config, other)
+            terminal.say(f"{'This fits' if memory.fits else 'Nor does'}: {change} ({memory})")
+            if memory.fits:
+                return
+            if memory.state > self.room.capacity:
+                break
+        ways = ["a larger target", "a lower model.max_length"]
+        if config.adapter.kind == "none":
+            ways.append("adapter.kind=lora")
+        elif not self.adapted.base.declared_spec.quantization:
+            ways.append("model.quantize=nf4")
+        terminal.say(f"No mesh, microbatch count or remat setting was found. Try {', or '.join(ways)}.")
 
     def _alternatives(self, config: Config) -> Iterator[Config]:
         """Configs that need less memory, each less than the one before. None changes the run's results."""
@@ -162,26 +147,6 @@ class Sizer:
             yield on_mesh(data=1, fsdp=sizes["data"] * sizes["fsdp"])
         while sizes["fsdp"] % 2 == 0:
             yield on_mesh(fsdp=sizes["fsdp"] // 2, context=sizes["context"] * 2)
-
-
-def trace_step(config: Config, model: Model, target_length: int) -> jax.stages.Traced:
-    """Traces the run's training step on shapes alone."""
-    optimizer = make_optimizer(config.optimizer)
-    weights = state.abstract_state(model, optimizer), model.abstract_frozen()
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
-    batch = _abstract_batch(config, model, target_length)
-    return make_step(model, optimizer).trace(*weights, batch, *scalars)
-
-
-def _abstract_batch(config: Config, model: Model, target_length: int) -> Batch:
-    parts, devices = config.train.microbatches, model.runtime.mesh
-    rows = padded_rows(config.train, sharding.shard_count(devices, "row")) // parts
-
-    def shaped(array: Any) -> jax.ShapeDtypeStruct:
-        shape = (parts, rows, *array.shape[1:])
-        return jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding.row_sharding(devices, shape, None))
-
-    return jax.tree.map(shaped, trim_targets(pack([], [], config.row_length, 1)[0], target_length))
 
 
 def _changed_flags(config: Config, other: Config) -> str:

@@ -5,7 +5,7 @@ import os
 import time
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, model_setup
+from jaxft.commands import data_setup, fitting, model_setup
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
 from jaxft.devices import hosts, startup
@@ -80,6 +80,8 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
                     "The validation data or its decoding changed, so the earlier scores no longer rank."
                 )
             evaluator = data_setup.make_evaluator(config, adapted, validation)
+            settled, step = fitting.fit_here(config, adapted, stream.target_length)
+            stream.train = settled.train
             current, frozen = _starting_state(config, adapted, source), adapted.load_frozen()
             saved = hosts.on_first(
                 lambda: resuming.prepare_folder(folder, record, source, history, rescores=rescores)
@@ -88,6 +90,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
             trackers.start()
             Loop(
                 model=adapted.model,
+                step=step,
                 frozen=frozen,
                 stream=stream,
                 evaluator=evaluator,

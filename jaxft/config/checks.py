@@ -19,6 +19,14 @@ class Flag(str):
     """Text from the command line, still to be read as its key's type."""
 
 
+class UnsetNumber(int):
+    """Stands for a key that was not set, and reads as a number for a config file that computes with it."""
+
+
+class UnsetText(str):
+    """The same for text."""
+
+
 def build(schema: type, flat: dict[str, Any], prefix: str) -> Any:
     """Builds one dataclass, taking its keys out of `flat`."""
     values, hints = {}, typing.get_type_hints(schema)
@@ -26,8 +34,8 @@ def build(schema: type, flat: dict[str, Any], prefix: str) -> Any:
         name, hint = prefix + field.name, hints[field.name]
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             values[field.name] = build(hint, flat, f"{name}.")
-        elif name in flat:
-            values[field.name] = _check_range(name, _convert(name, flat.pop(name), hint), field.metadata)
+        elif name in flat and not isinstance(value := flat.pop(name), UnsetNumber | UnsetText):
+            values[field.name] = _check_range(name, _convert(name, value, hint), field.metadata)
     return schema(**values)
 
 

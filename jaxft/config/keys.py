@@ -3,6 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, Literal
 
+from jaxft.config.checks import UnsetNumber, UnsetText
 from jaxft.errors import UserError
 
 if TYPE_CHECKING:
@@ -39,9 +40,10 @@ class ModelConfig:
     attention: Literal["auto", "xla", "pallas_gpu", "pallas_tpu"] = key(
         "auto", "The attention backend. `auto` takes the device's kernel if it passes a check, or else `xla`."
     )
-    remat: Literal["full", "dots", "none"] = key(
-        "full",
-        "What the backward pass recomputes: all but attention, all but that and matrix products, or nothing.",
+    remat: Literal["auto", "full", "dots", "none"] = key(
+        "auto",
+        "What the backward pass recomputes: all but attention, all but that and matrix products, or nothing. "
+        "`auto`: the fastest that fits.",
     )
     rope: RopeConfig = RopeConfig()
     pad_token: str = key("", "A pad token for the exported tokenizer. Training needs none.")
@@ -104,8 +106,16 @@ class TrainConfig:
     steps: int | None = key(None, "Optimizer steps. When set, it wins over `epochs`.", minimum=1)
     epochs: int = key(1, "Passes over the training examples.", minimum=1)
     rows_per_step: int = key(8, "Rows in one optimizer step, over all devices.", minimum=1)
-    microbatches: int = key(1, "Parts that a step is computed in, to save memory.", minimum=1)
+    microbatches: int | None = key(
+        None,
+        "Parts that a step is computed in, to save memory. Unset: the fastest number that fits.",
+        minimum=1,
+    )
     log_every: int = key(1, "Steps between training lines in `metrics.jsonl`.", minimum=1)
+
+    @property
+    def parts(self) -> int:
+        return self.microbatches or 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +201,9 @@ class Config:
 
 def default_config() -> "ConfigDict":
     """Every key at its default. It is locked, so that a misspelt key fails on the line that sets it."""
-    config = _to_config_dict(dataclasses.asdict(Config())).lock()
+    values = dataclasses.asdict(Config())
+    values["model"]["remat"], values["train"]["microbatches"] = UnsetText("full"), UnsetNumber(1)
+    config = _to_config_dict(values).lock()
     config.tasks.unlock()
     return config
 

@@ -57,6 +57,10 @@ def pack(
     return batch, ends
 
 
+def empty_batch(row_length: int, row_count: int, targets: int | None = None) -> Batch:
+    return trim_targets(pack([], [], row_length, row_count)[0], targets or row_length)
+
+
 def _fill(out: Batch, sequences: Sequence[TokenSequence], row: Row) -> dict[int, int]:
     """Writes one row, a tree at a time. Sorted, a sequence shares its prefix with the one before it.
 

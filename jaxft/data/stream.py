@@ -92,7 +92,7 @@ class Stream:
     def step_data(self, done: int, row_shards: int, own: Container[int] | None = None) -> StepData:
         """Only the rows of the `own` shards are read and packed. The others stay empty."""
         rows, count = self.rows(done), padded_rows(self.train, row_shards)
-        in_shard = count // (self.train.microbatches * row_shards)
+        in_shard = count // (self.train.parts * row_shards)
         needed = [
             row if own is None or n // in_shard % row_shards in own else [] for n, row in enumerate(rows)
         ]
@@ -100,7 +100,7 @@ class Stream:
         if self.mixture.has_own_prefixes:
             batch.prefix_index[: len(rows)] = [self.task_of(row[0][0]) for row in rows]
         batch = trim_targets(batch, self.target_length)
-        parts = Batch._make(array.reshape(self.train.microbatches, -1, *array.shape[1:]) for array in batch)
+        parts = Batch._make(array.reshape(self.train.parts, -1, *array.shape[1:]) for array in batch)
         examples = [index for row in rows for tree in row for index in tree]
         tokens = sum(len(self.sequences[index].ids) for index in examples)
         return StepData(
@@ -126,7 +126,7 @@ class Stream:
 
 def padded_rows(train: TrainConfig, row_shards: int) -> int:
     """Rows in a step, with the weightless ones that give each device and microbatch as many."""
-    parts = row_shards * train.microbatches
+    parts = row_shards * train.parts
     return math.ceil(train.rows_per_step / parts) * parts
 
 

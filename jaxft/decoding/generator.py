@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxft.data.batch import Batch
 from jaxft.data.corpus import TokenSequence
-from jaxft.data.pack import pack, plan_once
-from jaxft.data.rows import Packing
+from jaxft.data.pack import empty_batch, pack, plan_once
+from jaxft.data.rows import Packing, Row
 from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
 from jaxft.decoding.slots import Cache, DecodeLoop, Slots
@@ -58,6 +58,10 @@ class BaseGenerator(abc.ABC):
     ) -> Answers:
         """Generates each prompt's answers, without stop tokens. `prefix` is the index of a tuned prefix."""
 
+    @abc.abstractmethod
+    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
+        """The program with the most memory that `sample` would run. `weights` may be shapes."""
+
     def _until_stop(self, ids: Sequence[int]) -> list[int]:
         return list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
 
@@ -89,14 +93,24 @@ class Generator(BaseGenerator):
             answers[index][number] = joined[: self.max_new_tokens]
         return answers
 
-    def _continue(self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int) -> Answers:
-        mesh, longest = self.model.runtime.mesh, max(map(len, prompts), default=0)
+    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
+        mesh, (_, _, length, most) = self.model.runtime.mesh, self._plan(prompts)
+        at_once = sharding.shard_count(mesh, "row")
+        inputs = empty_batch(length, at_once), *np.zeros((2, at_once, most), np.int32)
+        return self._decode_rows.lower(weights, *sharding.abstract_rows(inputs, mesh))
+
+    def _plan(self, prompts: Prompts) -> tuple[list[TokenSequence], list[Row], int, int]:
+        """The prompts as sequences, their rows, the rows' length, and the most prompts in a row."""
+        longest = max(map(len, prompts), default=0)
         by_length = self.model.spec.rope.depends_on_length(longest + self.model.prefix_length)
         tree_size = 1 if by_length else min(self.packing.tree_size, _MOST_PROMPTS)
         packing = Packing(max(self.packing.row_length, longest), tree_size, _MOST_PROMPTS)
         sequences = [TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)) for ids in prompts]
         rows, length = plan_once(sequences, packing)
-        most = max((sum(map(len, row)) for row in rows), default=0)
+        return sequences, rows, length, max((sum(map(len, row)) for row in rows), default=0)
+
+    def _continue(self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int) -> Answers:
+        mesh, (sequences, rows, length, most) = self.model.runtime.mesh, self._plan(prompts)
         at_once = sharding.shard_count(mesh, "row")
         answers: Answers = [[] for _ in prompts]
         for first in range(0, len(rows), at_once):

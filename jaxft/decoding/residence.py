@@ -4,12 +4,12 @@ Training splits each weight over `mesh.fsdp` and `mesh.context`, and gathers it 
 it once for each token, so there it is gathered once beforehand, if the devices have room for that.
 """
 
-import os
 from typing import Any
 
 import jax
 
 from jaxft.devices import hosts, sharding
+from jaxft.devices.memory import free_bytes
 from jaxft.models.base import Model, Weights
 from jaxft.system import terminal
 
@@ -31,6 +31,13 @@ class Residence:
         if not self._fits:
             return weights
         return jax.device_put(weights, jax.tree.map(lambda like: like.sharding, self._gathered(weights)))
+
+    def planned(self, weights: Weights, free: int) -> tuple[Weights, int]:
+        """The shapes that `place` gives where `free` bytes are left, and the bytes that a copy then takes."""
+        gathered = self._gathered(weights)
+        needed = sharding.bytes_on_a_device(gathered)
+        is_copied = sharding.shard_count(self._mesh, "width") > 1 and needed <= _SHARE_OF_FREE_MEMORY * free
+        return (gathered, needed) if is_copied else (weights, 0)
 
     def _gathered(self, weights: Weights) -> Weights:
         """The weights' shapes, sharded over `mesh.tensor` alone."""
@@ -55,10 +62,3 @@ class Residence:
             "A larger mesh.tensor makes the copy smaller."
         )
         return False
-
-
-def free_bytes(device: Any) -> int:
-    """A device's free memory. A CPU keeps no count, so there it is its part of the machine's memory."""
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()

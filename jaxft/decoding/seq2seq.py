@@ -30,12 +30,10 @@ class Seq2SeqGenerator(BaseGenerator):
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> Answers:
         weights = self._residence.place(weights)
-        mesh, longest = self.model.runtime.mesh, max(map(len, prompts), default=0)
-        shards = sharding.shard_count(mesh, "row")
-        rows, answers = shards * min(_SOURCES_ON_A_DEVICE, -(-len(prompts) // shards) or 1), []
+        mesh, (rows, length), answers = self.model.runtime.mesh, self._shape(prompts), []
         for first in range(0, len(prompts), rows):
             some = prompts[first : first + rows]
-            tokens, is_source = np.zeros((2, rows, longest + -longest % 64), np.int32)
+            tokens, is_source = np.zeros((2, rows, length), np.int32)
             numbers = np.zeros((rows, self.slots), np.int32)
             for row, ids in enumerate(some):
                 tokens[row, : len(ids)], is_source[row, : len(ids)], numbers[row] = ids, 1, prompt_number(ids)
@@ -44,6 +42,19 @@ class Seq2SeqGenerator(BaseGenerator):
             answers += self._answer(weights, source, cache, numbers, len(some))
             advance(len(some))
         return [[self._until_stop(ids) for ids in samples] for samples in answers]
+
+    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
+        shape = self._shape(prompts)
+        inputs = *np.zeros((2, *shape), np.int32), np.zeros(shape[0], np.int32)
+        return self._start.lower(weights, *sharding.abstract_rows(inputs, self.model.runtime.mesh))
+
+    def _shape(self, prompts: Prompts) -> tuple[int, int]:
+        """The rows that are decoded together, and their length."""
+        shards, longest = (
+            sharding.shard_count(self.model.runtime.mesh, "row"),
+            max(map(len, prompts), default=0),
+        )
+        return shards * min(_SOURCES_ON_A_DEVICE, -(-len(prompts) // shards) or 1), longest + -longest % 64
 
     def _answer(self, weights: Weights, source: Any, cache: Any, numbers: np.ndarray, count: int) -> Answers:
         """Decodes the answers of the first `count` rows. `numbers` [R, S] has each slot's `prompt_number`."""

@@ -64,6 +64,13 @@ def place_rows(arrays: Any, mesh: Mesh, *leading: str | None) -> Any:
     return jax.tree.map(lambda array: place(array, row_sharding(mesh, array.shape, *leading)), arrays)
 
 
+def abstract_rows(arrays: Any, mesh: Mesh) -> Any:
+    """The shapes and shardings that `place_rows` would give."""
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=row_sharding(mesh, a.shape)), arrays
+    )
+
+
 def own_row_shards(mesh: Mesh) -> set[int]:
     """Which of the `shard_count(mesh, "row")` parts of a batch this host's devices hold."""
     shape = (shard_count(mesh, "row"),)

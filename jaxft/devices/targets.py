@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import re
 from typing import Any
 
 import jax
@@ -24,11 +25,37 @@ _TPUS = {
     "v5e": (16 * _GIB, dict(zip((1, 4, 8, 16, 32, 64, 128, 256), _FLAT, strict=True))),
     "v6e": (32 * _GIB, dict(zip((1, 4, 8, 16, 32, 64, 128, 256), _FLAT, strict=True))),
 }
-# Name, compute capability, the bytes of shared memory that a block may ask for, and memory.
+# Name, compute capability, and memory in bytes: a little under what nvidia-smi shows, as CUDA's own count is.
 _GPUS = {
-    "h100": ("NVIDIA H100 80GB HBM3", 9, 0, 232448, 85_000_000_000),
-    "a100": ("NVIDIA A100-SXM4-80GB", 8, 0, 166912, 85_000_000_000),
-    "l4": ("NVIDIA L4", 8, 9, 101376, 23_500_000_000),
+    "t4": ("Tesla T4", 7, 5, 15_600_000_000),
+    "a10": ("NVIDIA A10", 8, 6, 23_500_000_000),
+    "a10g": ("NVIDIA A10G", 8, 6, 23_500_000_000),
+    "a40": ("NVIDIA A40", 8, 6, 47_500_000_000),
+    "a100": ("NVIDIA A100-SXM4-80GB", 8, 0, 85_000_000_000),
+    "a100-40gb": ("NVIDIA A100-SXM4-40GB", 8, 0, 42_300_000_000),
+    "a6000": ("NVIDIA RTX A6000", 8, 6, 50_800_000_000),
+    "l4": ("NVIDIA L4", 8, 9, 23_500_000_000),
+    "l40s": ("NVIDIA L40S", 8, 9, 47_500_000_000),
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 0, 85_000_000_000),
+    "h200": ("NVIDIA H200", 9, 0, 150_000_000_000),
+    "b200": ("NVIDIA B200", 10, 0, 191_000_000_000),
+    "rtx3060": ("NVIDIA GeForce RTX 3060", 8, 6, 12_400_000_000),
+    "rtx3090": ("NVIDIA GeForce RTX 3090", 8, 6, 25_200_000_000),
+    "rtx4080": ("NVIDIA GeForce RTX 4080", 8, 9, 16_700_000_000),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", 8, 9, 25_200_000_000),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", 12, 0, 33_600_000_000),
+    "gpu": ("NVIDIA GPU", 8, 6, 0),  # For a size of memory alone.
+}
+# By compute capability: the bytes of shared memory that a block may ask for, and a GPU that Pallas knows.
+# It tells the capability of an absent device only from such a name within the device's own.
+_GENERATIONS = {
+    (7, 5): (65536, "Tesla T4"),
+    (8, 0): (166912, "NVIDIA A100"),
+    (8, 6): (101376, "NVIDIA A10"),
+    (8, 9): (101376, "NVIDIA L4"),
+    (9, 0): (232448, "NVIDIA H100"),
+    (10, 0): (232448, "NVIDIA B200"),
+    (12, 0): (101376, "NVIDIA RTX PRO 6000"),
 }
 _GPUS_IN_A_NODE = 8
 # Apart from the blanks these are an H100's figures. They steer XLA's cost model, and limit no kernel.
@@ -57,21 +84,31 @@ _OFFLINE_LIBTPU = {
 class Target:
     chip: str
     size: int
+    gigabytes: float | None = None
+    """Replaces the GPU's own memory."""
 
     @classmethod
     def named(cls, name: str) -> "Target":
-        chip, _, size = name.lower().replace("v5litepod", "v5e").partition("-")
-        if chip not in (*_TPUS, *_GPUS):
-            raise UserError(f"--target {name} names no known chip. {suggest(chip, (*_TPUS, *_GPUS))}")
-        sizes = list(_TPUS[chip][1]) if chip in _TPUS else [1, 2, 4, *range(8, 1025, _GPUS_IN_A_NODE)]
+        """Reads `CHIP[-SIZE]`. A GPU's name may end in its memory, or be only that, as in `a10-20gb`."""
+        spelled = re.sub(r"^rtx[- ]?", "rtx", name.lower()).replace("v5litepod", "v5e").replace("rtxa", "a")
+        spelled = re.sub(r"^([ah]100)-80gb", r"\1", re.sub(r"^(?=[\d.]+gb)", "gpu-", spelled))
+        parts = re.fullmatch(r"(a100-40gb|[^-]*)(?:-(\d+\.?\d*)gb)?(?:-(.*))?", spelled, re.DOTALL)
+        (chip, memory, size), names = parts.groups("") if parts else ("", "", ""), [*_TPUS, *_GPUS][:-1]
+        if chip not in (_GPUS if memory else names):
+            fix = "Or give a GPU by its memory alone, as in 20gb."
+            raise UserError(
+                f"--target {name} names no known {'GPU' if memory else 'chip'}. {suggest(chip, names)} {fix}"
+            )
+        sizes = list(_TPUS[chip][1]) if chip in _TPUS else [*range(1, 8), *range(8, 1025, _GPUS_IN_A_NODE)]
         size = size or str(sizes[0])
         if not size.isdecimal() or int(size) not in sizes:
-            known = ", ".join(f"{chip}-{each}" for each in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
+            known = ", ".join(f"{chip}-{each}" for each in sizes[:9]) + (", ..." if len(sizes) > 9 else "")
             raise UserError(f"--target {name} is no size that {chip} comes in: {known}.")
-        return cls(chip, int(size))
+        return cls(chip, int(size), float(memory) if memory else None)
 
     def __str__(self) -> str:
-        return f"{self.chip}-{self.size}"
+        memory = "" if self.gigabytes is None else f"-{self.gigabytes:g}gb"
+        return f"{self.chip}{memory}-{self.size}"
 
     @property
     def is_tpu(self) -> bool:
@@ -80,7 +117,13 @@ class Target:
     @property
     def capacity(self) -> int:
         """The bytes of memory that a run may use on each chip."""
-        return _TPUS[self.chip][0] if self.is_tpu else int(_GPUS[self.chip][4] * GPU_MEMORY_SHARE)
+        if self.is_tpu:
+            return _TPUS[self.chip][0]
+        return int(GPU_MEMORY_SHARE * self._gpu_bytes)
+
+    @property
+    def _gpu_bytes(self) -> int:
+        return _GPUS[self.chip][3] if self.gigabytes is None else int(self.gigabytes * 1e9)
 
     @property
     def gpu(self) -> tuple[str, int]:
@@ -104,7 +147,10 @@ class Target:
     def devices(self) -> list[Any]:
         self.require_compiler()
         if not self.is_tpu:
-            facts, nodes = _GPUS[self.chip], -(-self.size // _GPUS_IN_A_NODE)
+            (name, major, minor, _), nodes = _GPUS[self.chip], -(-self.size // _GPUS_IN_A_NODE)
+            shared, known = _GENERATIONS[major, minor]
+            name += "" if re.search(rf"{known}\b", name) else f", compiled like {known}"
+            facts = name, major, minor, shared, self._gpu_bytes
             dnn_version = 'dnn_version: "9.29.0"' if jax.__version_info__ >= (0, 12) else ""
             text = _GPU_DESCRIPTION.format(*facts, per_core=facts[3] + 1024, dnn_version=dnn_version)
             layout = f"{nodes}x1x{self.size // nodes}"

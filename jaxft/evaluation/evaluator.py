@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jaxft.data.batch import Batch
 from jaxft.data.chat import ChatFormat
 from jaxft.data.encode import Split, Splits
-from jaxft.data.pack import pack, plan_once, target_length, trim_targets
+from jaxft.data.pack import empty_batch, pack, plan_once, target_length, trim_targets
 from jaxft.data.pairs import PairFormat
 from jaxft.data.rows import Packing
 from jaxft.decoding.generator import BaseGenerator
@@ -51,7 +51,7 @@ class Evaluator:
         for name, (task, split) in self.splits.items():
             own = self._loss(weights, name, split) if split.is_scored else {}
             examples = split.conversations
-            if task.metrics or not all(example.is_answered for example in examples):
+            if _generates(task, split):
                 own.pop("perplexity", None)
                 verdicts = judge(name, task, examples, self._generate(weights, name, examples))
                 if hosts.is_first():
@@ -64,6 +64,21 @@ class Evaluator:
             metrics = {n: "loss" if mean == "mean/loss" else task.metrics[0] for n, task in scored.items()}
             scores[mean] = float(np.mean([scores[f"{name}/{metric}"] for name, metric in metrics.items()]))
         return scores | self._retrieve_passkeys(weights)
+
+    def lower(self, weights: Weights, to_decode: Weights) -> Iterator[tuple[jax.stages.Lowered, bool]]:
+        """The programs that scoring runs, and whether each decodes. Both kinds of weights may be shapes."""
+        mesh = self.model.runtime.mesh
+        for task, split in self.splits.values():
+            if split.is_scored:
+                rows, length = plan_once(split.corpus(), self.packing)
+                targets = target_length(split.corpus(), rows, self.packing)
+                batch = empty_batch(length, sharding.shard_count(mesh, "row"), targets)
+                yield self._sums.lower(weights, sharding.abstract_rows(batch, mesh)), False
+            if _generates(task, split):
+                prompts = [ids for ids in self._prompts(split.conversations) if len(ids) <= self.max_length]
+                yield from [(self.generator.lower(to_decode, prompts), True)] if prompts else []
+        if self.passkeys:
+            yield self.passkey_generator.lower(to_decode, [each.prompt for each in self.passkeys]), True
 
     def _loss(self, weights: Weights, name: str, split: Split) -> Scores:
         corpus, mesh = split.corpus(), self.model.runtime.mesh
@@ -103,9 +118,12 @@ class Evaluator:
             answers = self.passkey_generator(weights, [each.prompt for each in self.passkeys], advance)
         return passkey.score_passkeys(self.passkeys, [self.chat.tokenizer.decode(ids) for ids in answers])
 
+    def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
+        return self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
+
     def _generate(self, weights: Weights, name: str, examples: Sequence[Example]) -> list[list[str]]:
         """Each example's sampled answers."""
-        prompts = self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
+        prompts = self._prompts(examples)
         fitting = [index for index, ids in enumerate(prompts) if len(ids) <= self.max_length]
         if too_long := len(prompts) - len(fitting):
             terminal.warn(f"{name}: {too_long} prompts exceed model.max_length and get no answer.")
@@ -116,6 +134,10 @@ class Evaluator:
         for index, samples in zip(fitting, found, strict=True):
             answers[index] = [self.chat.answer_text(ids, prompts[index]) for ids in samples]
         return answers
+
+
+def _generates(task: Task, split: Split) -> bool:
+    return bool(task.metrics) or not all(example.is_answered for example in split.conversations)
 
 
 def mean_names(tasks: Sequence[Task]) -> list[str]:

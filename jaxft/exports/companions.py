@@ -76,7 +76,7 @@ def _write_tokenizer(tuned: Tuned, folder: Path) -> None:
             storage.write_json(folder / PROCESSOR_TEMPLATE, {"chat_template": tuned.chat_template})
         if "chat_template" in config:  # Some servers look here first.
             config["chat_template"] = tuned.chat_template
-    elif (folder / PROCESSOR_TEMPLATE).exists() and "chat_template" not in config:
+    elif (folder / PROCESSOR_TEMPLATE).exists() and not config.get("chat_template"):
         storage.write_text(folder / "chat_template.jinja", own_template(base.tokenizer.chat_template))
     if base.reach > base.stored_reach:
         config["model_max_length"] = max(config.get("model_max_length") or 0, base.reach)

@@ -21,12 +21,9 @@ Weights = dict[str, Any]
 """Arrays by path, such as `layers.attention.query.weight`. Those of layers are stacked: [L, ...]."""
 
 _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names(dispatch.SAVED)
-_REMAT_POLICIES = {
-    "full": _KEEP_ATTENTION,
-    "dots": jax.checkpoint_policies.save_from_both_policies(
-        _KEEP_ATTENTION, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    ),
-}
+_KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    _KEEP_ATTENTION, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+)
 
 
 def is_stacked(path: str) -> bool:
@@ -135,7 +132,8 @@ class Model(nnx.Module):
 
     def scan(self, layer: Callable[..., Any], hidden: jax.Array, stacks: Any) -> tuple[jax.Array, Any]:
         if self.runtime.remat != "none":
-            layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[self.runtime.remat], prevent_cse=False)
+            policy = _KEEP_PRODUCTS if self.runtime.remat == "dots" else _KEEP_ATTENTION
+            layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
         return jax.lax.scan(layer, hidden, stacks)
 
     def target_states(self, batch: Batch, keys: DropoutKeys) -> jax.Array:

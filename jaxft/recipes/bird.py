@@ -8,6 +8,9 @@ python -m jaxft.train --config configs/bird.py:full
 python -m jaxft.evaluate --run runs/bird-HASH --split test
     Qwen2.5-Coder-7B-Instruct on all of BIRD, for an 80 GB GPU or a TPU slice. Checkpoints are chosen on
     held-out train databases; the last command scores the chosen one on dev. It has not been run.
+
+python -m jaxft.train --config configs/bird.py:24gb
+    The same for one GPU of 24 GB, with the base in 4 bits (QLoRA).
 """
 
 from ml_collections import ConfigDict
@@ -30,9 +33,11 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.rows_per_step = 1
         config.evaluation.max_new_tokens = 128
         config.checkpoint.every = 10
-    elif variant == "full":
+    elif variant in ("full", "24gb"):
         config.model.name = "Qwen/Qwen2.5-Coder-7B-Instruct"
         config.model.max_length = 8192
+        if variant == "24gb":
+            config.model.quantize = "nf4"
         config.tasks.bird.path = "data/bird"
         config.tasks.bird.descriptions = True
         config.tasks.bird.holdout_databases = 5
@@ -43,5 +48,5 @@ def get_config(variant: str = "") -> ConfigDict:
         config.evaluation.max_new_tokens = 384
         config.checkpoint.every = 25
     else:
-        raise UserError(f"The bird recipe has no variant {variant!r}. Leave it out, or use bird.py:full.")
+        raise UserError(f"The bird recipe has no variant {variant!r}. Leave it out, or use full or 24gb.")
     return config

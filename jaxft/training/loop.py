@@ -22,9 +22,9 @@ from jaxft.system import terminal
 from jaxft.tracking import summaries
 from jaxft.tracking.profiler import Profiler
 from jaxft.training.interruption import Interruption
-from jaxft.training.optimizer import learning_rate, make_optimizer
+from jaxft.training.optimizer import learning_rate
 from jaxft.training.state import State
-from jaxft.training.step import StepMetrics, make_step
+from jaxft.training.step import StepMetrics
 from jaxft.training.throughput import Throughput
 
 # Enough for float16's loss scale to fall from its start to 1.
@@ -74,6 +74,8 @@ class Divergence:
 @dataclasses.dataclass(kw_only=True)
 class Loop:
     model: Model
+    step: Callable[..., tuple[State, StepMetrics]]
+    """That of `make_step`."""
     frozen: Weights
     stream: Stream
     evaluator: Evaluator
@@ -127,7 +129,7 @@ class Loop:
         self, state: State, interruption: Interruption, profiler: Profiler, advance: Callable[..., None]
     ) -> Iterator[tuple[State, bool]]:
         """Yields each state that is to be saved, and whether a signal is the reason."""
-        mesh, step = self.model.runtime.mesh, make_step(self.model, make_optimizer(self.optimizer))
+        mesh = self.model.runtime.mesh
         shards, own_shards = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
         batches = self.stream.iterate(self.history.step, shards, own_shards)
         running: list[tuple[StepMetrics, StepData, float]] = []
@@ -135,7 +137,9 @@ class Loop:
         for done, data in enumerate(batches, self.history.step):
             rate = learning_rate(self.optimizer, done, self.stream.steps)
             scalars = np.float32(rate), np.uint32(self.seed), np.uint32(done)
-            state, metrics = step(state, self.frozen, sharding.place_rows(data.batch, mesh, None), *scalars)
+            state, metrics = self.step(
+                state, self.frozen, sharding.place_rows(data.batch, mesh, None), *scalars
+            )
             running.append((metrics, data, rate))
             profiler.after_step(metrics, is_last=done + 1 == self.stream.steps)
             # Metrics are read one step late, so that the device always has work queued.

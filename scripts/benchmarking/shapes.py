@@ -36,6 +36,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "smollm2-135m": ("llama", 576, 30, 9, 3, 1536, 49152, True),
         "qwen2.5-1.5b": ("qwen2", 1536, 28, 12, 2, 8960, 151936, True),
         "qwen2.5-7b": ("qwen2", 3584, 28, 28, 4, 18944, 152064, False),
+        "qwen2.5-32b": ("qwen2", 5120, 64, 40, 8, 27648, 152064, False),
         "llama-3-8b": ("llama", 4096, 32, 32, 8, 14336, 128256, False),
         "llama-3-70b": ("llama", 8192, 80, 64, 8, 28672, 128256, False),
     }.items()

@@ -36,6 +36,8 @@ def strong_weights(job):
         ("llama", {}, {"adapter__prefix_hidden": 16, "model__attention": "pallas_gpu"}),
         ("gpt_neox", {}, {"model__attention": "pallas_tpu"}),
         ("mistral", {"sliding_window": 19}, {}),
+        ("gemma2", {"sliding_window": 19}, {}),
+        ("granitemoehybrid", {"attention_multiplier": 0.1}, {}),
     ],
 )
 def test_logits_and_answers_match_peft(tmp_path, family, options, keys):

@@ -11,6 +11,7 @@ from jaxft.attention.check import TOLERANCES, relative_error, tree_row, values_a
 from jaxft.attention.mask import Mask
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
+from jaxft.attention.xla import XlaKernel
 
 BACKENDS = pytest.mark.parametrize("backend", ["pallas_gpu", "pallas_tpu"])
 
@@ -19,7 +20,20 @@ def make_kernel(backend, size, dtype="float32", tpu_block=128):
     return gpu_kernel(size, dtype, 9, True) if backend == "pallas_gpu" else TpuKernel(tpu_block, True)
 
 
-def compare(kernel, seed, keys, queries, heads, groups, size, window=None, dtype="float32", rows=4, scale=1):
+def compare(
+    kernel,
+    seed,
+    keys,
+    queries,
+    heads,
+    groups,
+    size,
+    window=None,
+    dtype="float32",
+    rows=4,
+    scale=1,
+    scoring=(),
+):
     """The rows: trees, chains with padding (for splash), trees with padding, and only padding."""
     generator = np.random.default_rng(seed)
     shapes = [(0, 0.8), (keys // 5, 0), (keys // 3, 0.8), (keys, 0)][:rows]
@@ -30,9 +44,11 @@ def compare(kernel, seed, keys, queries, heads, groups, size, window=None, dtype
     query, d_output = generator.normal(size=(2, rows, queries, heads, size))
     key, value = generator.normal(size=(2, rows, keys, groups, size))
     query, key, value, d_output = (a.astype(jnp.dtype(dtype)) for a in (query * scale, key, value, d_output))
-    found = values_and_gradients(kernel, query, key, value, Mask(until, positions, offset, window), d_output)
+    found = values_and_gradients(
+        kernel, query, key, value, Mask(until, positions, offset, window, *scoring), d_output
+    )
     for ours, theirs, sides in zip(
-        found, dense_attention(query, key, value, visible, d_output), (2, 2, 1, 1), strict=True
+        found, dense_attention(query, key, value, visible, d_output, *scoring), (2, 2, 1, 1), strict=True
     ):
         assert ours.dtype == dtype
         assert not np.asarray(ours, np.float32)[~visible.any(sides)].any(), "unseen tokens must give zeros"
@@ -56,6 +72,15 @@ def compare(kernel, seed, keys, queries, heads, groups, size, window=None, dtype
 def test_values_and_gradients_match_over_random_trees(backend, keys, queries, heads, groups, size, window):
     for seed in range(3):
         compare(make_kernel(backend, size), seed, keys, queries, heads, groups, size, window)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas_gpu", "pallas_tpu"])
+@pytest.mark.parametrize(
+    ("scale", "soft_cap", "window"), [(0.03, None, None), (0.2, 1.5, 150), (None, 50.0, None)]
+)
+def test_a_scale_and_a_soft_cap_match(backend, scale, soft_cap, window):
+    kernel = XlaKernel(64) if backend == "xla" else make_kernel(backend, 64)
+    compare(kernel, 0, 400, 400, 4, 2, 64, window, rows=3, scoring=(scale, soft_cap))
 
 
 @BACKENDS

@@ -55,6 +55,30 @@ def test_training_steps_give_the_losses_and_weights_of_the_xla_path(llama, xla_s
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), (losses, trained), xla_steps)
 
 
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """Its layers differ in their window, and its scores have a scale and a soft cap."""
+    options = {"sliding_window": 50, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0}
+    return tiny.save_model(tmp_path_factory.mktemp("gemma"), "gemma2", **options)
+
+
+def test_layers_of_two_kinds_train_alike_on_every_backend(gemma):
+    expected = two_steps(gemma, "xla")
+    for backend in KERNELS:
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=1e-5), two_steps(gemma, backend), expected
+        )
+
+
+def test_layers_of_two_kinds_keep_their_attention_once_and_run_it_forward_once(gemma):
+    job = tiny.make_job(gemma, model__attention="pallas_gpu")
+    arguments = *tiny.load_weights(job), tiny.microbatches(batch_with([7])), jax.random.key(0)
+    traced = jax.make_jaxpr(functools.partial(mean_loss_and_gradients, job.model))(*arguments)
+    assert len(list(kernel_names(traced.jaxpr))) == 3 * 2
+    forward = next(each for each in traced.jaxpr.eqns if each.primitive.name == "scan")
+    assert [each.aval.shape for each in forward.outvars].count((2, 2, 300, 4, 16)) == 1
+
+
 @pytest.mark.parametrize("backend", ["xla", *KERNELS])
 def test_changing_one_packed_example_leaves_the_others_logits_unchanged(llama, backend):
     job = tiny.make_job(llama, model__attention=backend)

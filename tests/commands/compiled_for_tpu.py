@@ -24,7 +24,12 @@ def test_weights_are_gathered_a_layer_at_a_time(tmp_path):
 
 def test_a_step_that_the_compiler_refuses_exits_1_with_a_change_that_fits(tmp_path, capsys):
     model = write_model(tmp_path, SMALL)
-    keys = f"--config.model.name={model}", "--config.train.rows_per_step=256", "--config.model.remat=none"
+    keys = (
+        f"--config.model.name={model}",
+        "--config.train.rows_per_step=256",
+        "--config.model.remat=none",
+        "--config.train.microbatches=1",
+    )
     with pytest.raises(SystemExit, match="1"):
         plan.main(["--config", "bird", "--target", "v5e-4", *keys])
     shown = capsys.readouterr().out

@@ -11,8 +11,8 @@ from compile_attention import abstract_mesh, count_kernels
 
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
+from jaxft.commands.fitting import trace_step
 from jaxft.commands.model_setup import open_model
-from jaxft.commands.plan import trace_step
 from jaxft.config import loading
 from jaxft.config.keys import MeshConfig
 from jaxft.models.spec import Runtime

@@ -47,7 +47,11 @@ def test_plan_shows_the_data_and_the_steps_of_the_run_without_weights(config, we
 
 def test_a_run_that_does_not_fit_exits_1_with_a_change_that_does(config, weightless):
     keys = runs.flags(
-        model__name=weightless, model__remat="none", data__row_length=512, train__rows_per_step=32
+        model__name=weightless,
+        model__remat="none",
+        train__microbatches=1,
+        data__row_length=512,
+        train__rows_per_step=32,
     )
 
     def planned(capacity, *more):
@@ -63,6 +67,35 @@ def test_a_run_that_does_not_fit_exits_1_with_a_change_that_does(config, weightl
     assert "Try a larger target" in hopeless.stdout and "This fits" not in hopeless.stdout
 
 
+def test_evaluations_cache_counts(config, weightless):
+    def planned(new_tokens):
+        keys = runs.flags(model__name=weightless, evaluation__max_new_tokens=new_tokens)
+        return runs.python(ON_A_STAND_IN, 6_000_000, "--config", config, *keys, JAX_NUM_CPU_DEVICES="4")
+
+    short, long = planned(6), planned(20_000)
+    assert short.returncode == 0 and "Evaluation fits too" in short.stdout
+    assert long.returncode == 1 and "Fits v5e-4" in long.stdout and "Evaluation does NOT fit" in long.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "shown", "gigabytes"),
+    [
+        ("RTX 4090", "rtx4090-1", 25.2),
+        ("a100-40gb-4", "a100-40gb-4", 42.3),
+        ("a100-80gb", "a100-1", 85),
+        ("a100-40", "a100-40", 85),
+        ("t4", "t4-1", 15.6),
+        ("h200-8", "h200-8", 150),
+        ("20gb", "gpu-20gb-1", 20),
+        ("h100-94.5gb-2", "h100-94.5gb-2", 94.5),
+    ],
+)
+def test_a_gpu_is_named_by_its_model_or_its_memory(name, shown, gigabytes):
+    target = Target.named(name)
+    assert (str(target), target.capacity) == (shown, pytest.approx(0.9e9 * gigabytes))
+    assert Target.named(shown) == target
+
+
 def test_a_large_array_that_stays_replicated_is_reported(config, weightless):
     runs.edit_json(weightless / "config.json", vocab_size=300_001)
     keys = runs.flags(model__name=weightless, mesh__tensor=4)
@@ -73,7 +106,13 @@ def test_a_large_array_that_stays_replicated_is_reported(config, weightless):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("h10", "Did you mean h100"), ("v5e-12", "v5e-1, v5e-4, v5e-8, v5e-16"), ("h100-x", "h100-1, h100-2")],
+    [
+        ("h10", "Did you mean h100"),
+        ("v5e-12", "v5e-1, v5e-4, v5e-8, v5e-16"),
+        ("h100-x", "h100-1, h100-2"),
+        ("v5e-16gb", "no known GPU"),
+        ("gpu", "as in 20gb"),
+    ],
 )
 def test_an_unknown_target_is_refused(name, message):
     with pytest.raises(UserError, match=message):

@@ -78,6 +78,7 @@ VARIANTS = {
     ),
     "phi with head norms": ("phi", {"qk_layernorm": True}),
 }
+GRANITE_350M = "ibm-granite/granite-4.0-350m"
 PREFIX = [9, *random_ids(20)]
 SEQUENCES = [sequence(PREFIX + random_ids(count, count), 15) for count in (3, 25, 14)]
 IDS = SEQUENCES[1].ids.tolist()
@@ -259,7 +260,9 @@ def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, name):
     assert tiny.make_job(tmp_path).base.declared_spec == sparse
 
 
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", GRANITE_350M]
+)
 def test_on_real_weights_the_error_is_within_three_times_that_of_torch(name):
     job = tiny.make_job(name, adapter__kind="none")
     text = "The ferry left at dawn with 41 passengers, two goats and a piano. By noon the wind had turned. "
@@ -267,9 +270,10 @@ def test_on_real_weights_the_error_is_within_three_times_that_of_torch(name):
     exact, theirs = (
         tiny.torch_logits(tiny.load_torch(name, dtype), ids) for dtype in (torch.float64, torch.float32)
     )
-    errors = [
-        np.abs(logits - exact).max()
-        for logits in (tiny.jax_logits(job, job.initial_trainable(), ids), theirs)
-    ]
+    ours = tiny.jax_logits(job, job.initial_trainable(), ids)
+    errors = [np.abs(logits - exact).max() for logits in (ours, theirs)]
     print(f"logits up to {np.abs(exact).max():.0f}; errors: jaxft {errors[0]:.2g}, torch {errors[1]:.2g}")
     assert errors[0] <= 3 * errors[1]
+    if name == GRANITE_350M:
+        print(f"against transformers in float32: {np.abs(ours - theirs).max():.2g}")
+        assert np.abs(ours - theirs).max() < 1e-3

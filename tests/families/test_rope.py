@@ -84,6 +84,22 @@ def test_the_factor_defaults_to_the_new_length_over_the_original(short, kind):
     )
 
 
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+GROWING = {
+    "rope_type": "yarn",
+    "factor": 1.0,
+    "original_max_position_embeddings": ORIGINAL,
+    "llama_4_scaling_beta": 0.1,
+}
+OPTIONS = dict.fromkeys(("gemma2", "gemma3_text", "gemma3", "olmo3"), MIXED) | {
+    "phi3": {"original_max_position_embeddings": ORIGINAL},
+    "ministral3": {"rope_parameters": GROWING},
+    "granite": {"attention_multiplier": 1 / 16},  # As published: 1 / head size.
+    "granitemoehybrid": {"attention_multiplier": 1 / 16},
+    "mistral3": {"text_type": "mistral"},
+}
+
+
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     """For each family and setting: an export's folder, and jaxft's logits."""
@@ -92,9 +108,11 @@ def exports(tmp_path_factory):
         "base": {"model__rope__base": 300.0}
     }
     cases = {"llama": keys, "gpt_neox": keys, "phi3": ["longrope", "base"]}
+    cases |= {"gemma3_text": ["yarn", "base"], "olmo3": ["yarn", "base"]}
     for family in sorted(FAMILIES.keys() - {"t5"}):
-        options = {"original_max_position_embeddings": ORIGINAL} if family == "phi3" else {}
-        base = tiny.save_model(root / family, family, **SHORT, **options)
+        base = tiny.save_model(root / family, family, **SHORT, **OPTIONS.get(family, {}))
+        if family == "granitemoehybrid":  # As published. transformers 5 saves a name that 4 refuses.
+            runs.edit_json(base / "config.json", layer_types=["attention"] * 2)
         for name in cases.get(family, ["yarn"]):
             job, out = tiny.make_job(base, adapter__kind="none", **keys[name]), root / f"{family}-{name}"
             weights = job.initial_trainable()
@@ -107,7 +125,8 @@ def test_an_export_gives_jaxfts_logits_in_transformers_5(exports):
     for folder, logits in exports.items():
         model = tiny.load_torch(folder)
         close(tiny.torch_logits(model, IDS), logits)
-        assert model.config.max_position_embeddings == (ORIGINAL if folder.name.endswith("dynamic") else 128)
+        limit = model.config.get_text_config().max_position_embeddings
+        assert limit == (ORIGINAL if folder.name.endswith("dynamic") else 128)
         if not folder.name.endswith("none"):
             unscaled = tiny.load_torch(folder.with_name(folder.name.partition("-")[0]))
             assert np.abs(tiny.torch_logits(unscaled, IDS) - logits).max() > 0.01, folder.name
@@ -117,7 +136,8 @@ IN_TRANSFORMERS_4 = """
 import json, sys, numpy, torch, transformers
 assert transformers.__version__.startswith("4."), transformers.__version__
 for folder in sys.argv[2:]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    auto = getattr(transformers, "AutoModelFor" + ("ImageTextToText" if "mistral3" in folder else "CausalLM"))
+    model = auto.from_pretrained(folder, attn_implementation="eager" if "gemma2" in folder else "sdpa")
     numpy.save(folder + ".npy", model(torch.tensor([json.loads(sys.argv[1])])).logits[0].detach().numpy())
 """
 
@@ -126,6 +146,7 @@ def test_an_export_gives_the_same_logits_in_transformers_4(exports):
     packages = os.environ.get("JAXFT_TEST_TRANSFORMERS4")
     if not packages:
         pytest.skip("set JAXFT_TEST_TRANSFORMERS4 to a folder with transformers 4, as `make test` does")
+    exports = {folder: exports[folder] for folder in exports if "ministral3" not in folder.name}  # New in 5.
     command = [sys.executable, "-c", IN_TRANSFORMERS_4, json.dumps(IDS), *exports]
     finished = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": packages}, capture_output=True, text=True

@@ -19,8 +19,10 @@ SWITCHES = {
     "qwen3": ("attention_bias",),
     "gpt_neox": ("attention_bias", "use_parallel_residual"),
     "phi": ("qk_layernorm",),
+    "gemma2": ("attention_bias",),
+    "olmo2": ("attention_bias",),
 }
-DECODERS = [name for name in FAMILIES if name != "t5"]
+DECODERS = [name for name in FAMILIES if name not in ("t5", *tiny.TOWERS)]  # test_towers.py has those.
 
 
 def random_model(folder, seed, **saving):
@@ -38,7 +40,7 @@ def random_model(folder, seed, **saving):
     return tiny.save_model(folder, family, dtype=dtype, **saving, **options)
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(3 * len(DECODERS)))
 def test_each_tensor_is_loaded_once_into_its_layer_and_exported_as_it_was(tmp_path, seed):
     folder = random_model(tmp_path / "model", seed, shard=("1GB", "4KB")[seed % 2])
     job, stored = tiny.make_job(folder, adapter__kind="none"), tiny.stored(folder)
@@ -55,7 +57,7 @@ def test_each_tensor_is_loaded_once_into_its_layer_and_exported_as_it_was(tmp_pa
     tiny.assert_identical(tiny.stored(tmp_path / "out"), stored)
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(3 * len(DECODERS)))
 def test_any_missing_extra_or_misshapen_tensor_is_refused_by_name(tmp_path, seed):
     folder = random_model(tmp_path, seed)
     name = random.Random(seed).choice(sorted(tiny.stored(folder)))
@@ -72,7 +74,7 @@ def test_any_missing_extra_or_misshapen_tensor_is_refused_by_name(tmp_path, seed
 VALUES = [..., None, True, 0, -1, 3, 0.5, "", "a", [], [1], {}, {"a": 1}]
 
 
-@pytest.mark.parametrize("seed", range(7))
+@pytest.mark.parametrize("seed", range(len(DECODERS)))
 def test_a_config_with_a_value_of_any_type_is_read_or_refused(tmp_path, seed):
     path, generator, refusals = random_model(tmp_path, seed) / "config.json", random.Random(seed), 0
     whole = path.read_text()

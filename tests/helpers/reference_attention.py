@@ -20,13 +20,14 @@ def within_window(visible, positions, window):
     return visible & (positions[..., :, None] - positions[..., None, :] < window) if window else visible
 
 
-def dense_attention(query, key, value, visible, d_output):
+def dense_attention(query, key, value, visible, d_output, scale=None, soft_cap=None):
     """The output, and the gradients of query, key and value."""
     inputs = [torch.tensor(np.asarray(a, np.float64), requires_grad=True) for a in (query, key, value)]
     query, key, value = inputs
     key, value = (array.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for array in (key, value))
     visible = torch.tensor(visible)[:, None]
-    scores = torch.einsum("rqhd,rkhd->rhqk", query, key) / query.shape[-1] ** 0.5
+    scores = torch.einsum("rqhd,rkhd->rhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    scores = soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores
     weights = scores.masked_fill(~visible, -1e300).softmax(-1) * visible
     output = torch.einsum("rhqk,rkhd->rqhd", weights, value)
     output.backward(torch.tensor(np.asarray(d_output, np.float64)))

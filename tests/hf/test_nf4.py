@@ -20,7 +20,7 @@ import transformers
 from sequences import random_ids
 
 from jaxft import api
-from jaxft.commands.plan import trace_step
+from jaxft.commands.fitting import trace_step
 from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter

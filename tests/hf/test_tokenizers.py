@@ -33,6 +33,7 @@ IDS = [token % KNOWN if 0 < index < 21 else token for index, token in enumerate(
         ("llama", {"vocab_size": KNOWN, "tie_word_embeddings": True}, "lora"),
         ("llama", {"vocab_size": KNOWN}, "none"),
         ("phi", {"vocab_size": KNOWN + 1}, "lora"),
+        ("gemma3", {"vocab_size": KNOWN}, "lora"),
         ("gpt_neox", {"vocab_size": KNOWN + 8}, "lora"),
     ],
 )
@@ -66,7 +67,7 @@ def test_added_tokens_train_and_survive_both_exports_and_a_reload(tmp_path, fami
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / name)
         assert tokenizer.encode("[PAD]<sql></sql>", add_special_tokens=False) == [KNOWN, KNOWN + 1, KNOWN + 2]
         assert tokenizer.pad_token_id == KNOWN
-    for config in (models["merged"].config, models["merged"].generation_config):
+    for config in (models["merged"].config.get_text_config(), models["merged"].generation_config):
         assert (config.bos_token_id, config.eos_token_id, config.pad_token_id) == (0, 1, KNOWN)
 
 

@@ -1,0 +1,170 @@
+"""Measures a training step's memory by compiling it, and chooses any unset microbatches and remat."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxft.adapters.adapted import AdaptedModel
+from jaxft.config import Config
+from jaxft.data.batch import Batch
+from jaxft.data.pack import empty_batch
+from jaxft.data.stream import padded_rows
+from jaxft.devices import hosts, sharding
+from jaxft.devices.memory import Room, free_bytes, in_gib
+from jaxft.models.base import Model
+from jaxft.system import terminal
+from jaxft.training import state
+from jaxft.training.optimizer import make_optimizer
+from jaxft.training.step import make_step
+
+# A faster setting must leave some memory, since what the allocator has free is not all in one piece.
+_SHARE_FOR_SPEED = 0.9
+# With fewer tokens on a device, a microbatch waits for the weights more than it computes.
+_FEWEST_TOKENS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """What a training step needs on one chip, in bytes."""
+
+    state: int
+    """Weights and optimizer."""
+    peak: int | None
+    """None if the step was not compiled, or was refused without a figure."""
+    capacity: int
+    program: Any = None
+
+    def is_within(self, share: float) -> bool:
+        return self.program is not None and (self.peak or 0) <= share * self.capacity
+
+    @property
+    def fits(self) -> bool:
+        return self.is_within(1)
+
+    def __str__(self) -> str:
+        peak = f"{in_gib(self.peak)} of" if self.peak else "more than"
+        return (
+            f"{peak} {in_gib(self.capacity)} per chip, {in_gib(self.state)} of it for weights and optimizer"
+        )
+
+
+def fit_here(config: Config, adapted: AdaptedModel, target_length: int) -> tuple[Config, Callable[..., Any]]:
+    """The config with its unset keys chosen for this job's devices, and its step. Every host must call it."""
+    model = adapted.model
+    options = list(candidates(config, model))
+    if len(options) == 1:
+        (settled,), memory = options, None
+    else:
+        free = min(hosts.gather(min(map(free_bytes, model.runtime.mesh.local_devices))))
+        settled, memory = fastest(config, model, target_length, Room(free))
+    if settled != config:
+        terminal.say(f"Chose {chosen_keys(config, settled)}" + (f": {memory}" if memory else ""))
+    if memory and not memory.fits:
+        terminal.warn("Even so the step may not fit. `jaxft plan --target` looks for other changes.")
+    step = memory and memory.program
+    return settled, step or make_step(_with_remat(model, settled), make_optimizer(config.optimizer))
+
+
+def fastest(config: Config, model: Model, target_length: int, room: Room) -> tuple[Config, Memory]:
+    """The first of the `candidates` that fits, or else the last, which needs the least."""
+    *faster, leanest = candidates(config, model)
+    held = _state_bytes(config, model)
+    for option in faster:
+        if held + _kept_for_backward(option, model) <= _SHARE_FOR_SPEED * room.capacity:
+            memory = measure(option, model, target_length, room)
+            if all(hosts.gather(memory.is_within(_SHARE_FOR_SPEED))):
+                return option, memory
+    return leanest, measure(leanest, model, target_length, room)
+
+
+def candidates(config: Config, model: Model) -> Iterator[Config]:
+    """The config with each choice for `model.remat` and `train.microbatches`, the fastest first.
+
+    An accelerator gains most from computing no matrix product twice, and then from large microbatches.
+    `none` saves no product beyond `dots`. A CPU is fastest with the least memory, which its caches hold.
+    """
+    mesh, given = model.runtime.mesh, config.train.microbatches
+    rows = math.ceil(config.train.rows_per_step / sharding.shard_count(mesh, "row"))
+    tokens = rows * config.row_length // sharding.shard_count(mesh, "token")
+    counts = [given] if given else [count for count in range(1, rows + 1) if rows % count == 0]
+    busy = [count for count in counts if tokens // count >= _FEWEST_TOKENS] or counts[:1]
+    remat = config.model.remat
+    if sharding.platform(mesh) == "cpu":
+        pairs = [("full" if remat == "auto" else remat, busy[-1])]
+    elif remat == "auto":
+        pairs = [("dots", count) for count in busy] + [("full", count) for count in counts]
+    else:
+        pairs = [(remat, count) for count in counts]
+    for each, count in pairs:
+        yield with_choice(config, each, count)
+
+
+def with_choice(config: Config, remat: Any, microbatches: int) -> Config:
+    model = dataclasses.replace(config.model, remat=remat)
+    return dataclasses.replace(
+        config, model=model, train=dataclasses.replace(config.train, microbatches=microbatches)
+    )
+
+
+def chosen_keys(config: Config, settled: Config) -> str:
+    keys = [f"model.remat={settled.model.remat}"] * (config.model.remat == "auto")
+    keys += [f"train.microbatches={settled.train.microbatches}"] * (not config.train.microbatches)
+    return " and ".join(keys)
+
+
+def measure(config: Config, model: Model, target_length: int, room: Room) -> Memory:
+    held = _state_bytes(config, model)
+    if held > room.capacity:
+        return Memory(held, None, room.capacity)
+    program, peak = room.compile(trace_step(config, model, target_length).lower())
+    return Memory(held, peak, room.capacity, program)
+
+
+def trace_step(config: Config, model: Model, target_length: int) -> jax.stages.Traced:
+    """Traces the run's training step on shapes alone."""
+    model, optimizer = _with_remat(model, config), make_optimizer(config.optimizer)
+    weights = state.abstract_state(model, optimizer), model.abstract_frozen()
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
+    batch = _abstract_batch(config, model, target_length)
+    return make_step(model, optimizer).trace(*weights, batch, *scalars)
+
+
+def _with_remat(model: Model, config: Config) -> Model:
+    changed = nnx.clone(model)
+    changed.runtime = dataclasses.replace(model.runtime, remat=config.model.remat)
+    return changed
+
+
+def _state_bytes(config: Config, model: Model) -> int:
+    return sharding.bytes_on_a_device(
+        (state.abstract_state(model, make_optimizer(config.optimizer)), model.abstract_frozen())
+    )
+
+
+def _kept_for_backward(config: Config, model: Model) -> int:
+    """A lower bound on the bytes of activations on a device, which spares compiling what cannot fit."""
+    spec, mesh = model.spec, model.runtime.mesh
+    numbers = spec.width + spec.heads * spec.head_size  # A layer's input, and its attention's output.
+    if config.model.remat != "full":
+        numbers += spec.heads * spec.head_size + spec.mlp_width * (1 if spec.mlp == "plain" else 2)
+    tokens = _microbatch_rows(config, model) * config.row_length
+    return tokens * (spec.encoder_layers or spec.layers) * numbers * model.runtime.dtype.itemsize // mesh.size
+
+
+def _microbatch_rows(config: Config, model: Model) -> int:
+    return padded_rows(config.train, sharding.shard_count(model.runtime.mesh, "row")) // config.train.parts
+
+
+def _abstract_batch(config: Config, model: Model, target_length: int) -> Batch:
+    def shaped(array: Any) -> jax.ShapeDtypeStruct:
+        shape = (config.train.parts, _microbatch_rows(config, model), *array.shape[1:])
+        return jax.ShapeDtypeStruct(
+            shape, array.dtype, sharding=sharding.row_sharding(model.runtime.mesh, shape, None)
+        )
+
+    return jax.tree.map(shaped, empty_batch(config.row_length, 1, target_length))
