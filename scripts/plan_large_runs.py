@@ -17,7 +17,7 @@ import jax
 from benchmarking.shapes import SHAPES, write_model
 from compile_attention import count_kernels
 
-from jaxft.commands.fitting import Memory
+from jaxft.commands.fitting import Memory, OrdinaryStep
 from jaxft.commands.model_setup import open_model
 from jaxft.commands.plan import Sizer
 from jaxft.config import loading
@@ -47,7 +47,7 @@ def compile_case(
     """The memory, and the weights that the program gathers as whole stacks and as single layers."""
     _, config = loading.load_config(recipe, {"model.name": str(write_model(folder, model)), **keys})
     _, adapted = open_model(dataclasses.replace(config, mesh=MeshConfig()))
-    sizer = Sizer(adapted, Target.named(target), config.row_length)
+    sizer = Sizer(adapted, Target.named(target), OrdinaryStep(config.row_length))
     settled, memory = sizer.measure(config)
     print(f"  with model.remat={settled.model.remat} and train.microbatches={settled.train.microbatches}")
     text = memory.program.as_text() if memory.program else ""

@@ -53,4 +53,9 @@ def make_adapter(
             raise settings.refuse("peft_type", f"Supported: {' and '.join(kinds)}.")
     if config.modules_to_save and kind != "lora":
         raise UserError(f"adapter.modules_to_save is for LoRA, and adapter.kind is {kind}.")
-    return KINDS[kind](dataclasses.replace(config, kind=kind), base, plain, folders, tasks)
+    if config.starts_at and kind != "lora":
+        raise UserError(f"adapter.starts_at is for LoRA, and adapter.kind is {kind}.")
+    adapter = KINDS[kind](dataclasses.replace(config, kind=kind), base, plain, folders, tasks)
+    if config.thaw and not adapter.marker:
+        raise UserError("adapter.thaw ends what adapter.starts_at begins. Set that too, for example to auto.")
+    return adapter

@@ -1,13 +1,15 @@
 """What an adapter is: the weights that it adds to a model, how they start, and how they are exported."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxft.config.keys import AdapterConfig
+from jaxft.data.marker import Marker
 from jaxft.errors import UserError
 from jaxft.hf.base_model import BaseModel
 from jaxft.models.base import Model, Weights
@@ -45,14 +47,27 @@ class Adapter:
     """Tokens of the base's own vocabulary whose rows train."""
     prefix_length: int = 0
     """How many keys and values it puts before each example."""
+    marker: Marker | None = None
+    """Where in a prompt it starts to act, if not everywhere."""
 
     method = "full fine-tuning"
     peft_type = ""  # As in adapter_config.json. Empty: there is nothing to export but merged weights.
-    can_merge = peft_loads_new_rows = True
+    peft_loads_new_rows = True
     starts_as_base = True  # Whether the model is the same with the untrained adapter as without.
 
     def __post_init__(self) -> None:
         """Checks `config` against the model, and opens `folders`."""
+
+    def thawed(self) -> Self:
+        """The same adapter, acting on every token."""
+        thawed = copy.copy(self)
+        thawed.marker = None
+        return thawed
+
+    @property
+    def why_unmergeable(self) -> str:
+        """Empty if it can be merged into the base's weights."""
+        return ""
 
     @property
     def tokens(self) -> list[int]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxft.adapters import activation
 from jaxft.adapters.base import Adapter, Change, PeftContents
 from jaxft.adapters.lora_layers import LoraEmbedding, LoraLinear
 from jaxft.devices import sharding
@@ -32,7 +33,6 @@ _UNSUPPORTED = (
     "rank_pattern",
     "alpha_pattern",
     "layer_replication",
-    "alora_invocation_tokens",
     "use_qalora",
 )
 _HARMLESS_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
@@ -40,6 +40,7 @@ _HARMLESS_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 class Lora(Adapter):
     method, peft_type = "LoRA", "LORA"
+    _stored_marker: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         base, family = self.base, self.base.family
@@ -71,16 +72,32 @@ class Lora(Adapter):
         if (base.new_tokens or self.base_tokens) and len(_TABLES & {*self.saved_modules}) == 1:
             both = " and ".join(self.target_names(sorted(_TABLES)))
             raise UserError(f"Where tokens' rows train, {key} must hold both or neither of {both}.")
+        self.marker = activation.find_marker(self.config, base, self._stored_marker)
+        if self.marker:
+            activation.require_constant_prefix(base, self.modules, self.saved_modules, self.base_tokens)
+            self.config = dataclasses.replace(
+                self.config, starts_at=self.config.starts_at or self.marker.text
+            )
+
+    @property
+    def why_unmergeable(self) -> str:
+        if not self.marker:
+            return ""
+        return (
+            f"This LoRA acts only from {self.marker.text!r} on, so it cannot be merged into the weights. "
+            "One that ends with adapter.thaw can."
+        )
 
     def train_rows(self, tokens: Sequence[int]) -> bool:
         if changed := _TABLES & {*self.modules, *self.saved_modules}:
             return "head" in changed
-        if self.base.architecture.declares_tied:
+        if self.base.architecture.declares_tied or self.marker:
             return False
         self.base_tokens = sorted({*self.base_tokens, *tokens})
         return True
 
     def attach(self, model: Model) -> None:
+        model.is_activated = bool(self.marker)
         for path in (*self.modules, *self.saved_modules):
             *parents, name = path.split(".")
             parent: Any = functools.reduce(getattr, parents, model)
@@ -126,6 +143,8 @@ class Lora(Adapter):
             "target_modules": self.target_names(self.modules),
             "bias": "none",
         }
+        if self.marker:
+            config["alora_invocation_tokens"] = list(self.marker.tokens)
         if base.family.untouched:  # A vision tower's layers have the same names.
             config["exclude_modules"] = f".*({'|'.join(base.family.untouched)}).*"
         if self.saved_modules:  # By their whole names, since peft takes `norm` for every name that ends so.
@@ -160,6 +179,11 @@ class Lora(Adapter):
                     "Merge it in peft, and start from the merged model."
                 )
         peft_folder.check_base(folder, base)
+        self._stored_marker = settings.values.get("alora_invocation_tokens") or ()
+        if not isinstance(self._stored_marker, list | tuple) or not all(
+            token in range(base.declared_spec.vocabulary) for token in self._stored_marker
+        ):
+            raise settings.refuse("alora_invocation_tokens", "It must list tokens of this model.")
         rank, alpha = settings.size("r"), settings.get("lora_alpha", float)
         if settings.get("use_rslora", bool, False):
             alpha *= math.sqrt(rank)

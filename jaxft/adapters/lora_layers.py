@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxft.config.keys import AdapterConfig
 from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, declare, fold_in, project
@@ -19,6 +20,7 @@ class LoraLinear(Linear):
         self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
         self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
         self.stream = zlib.crc32(path.encode()) >> 1
+        self.is_on: Any = nnx.data(None)  # [R, T]: the tokens that it acts on, if not on all.
 
     def __call__(
         self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
@@ -29,7 +31,10 @@ class LoraLinear(Linear):
             kept = _kept(fold_in(keys, self.stream), inputs.shape[1:], self.dropout, first_token)
             inputs = jnp.where(kept, inputs, 0)
             scale /= 1 - self.dropout
-        return outputs + project(project(inputs, self.lora_a[...]) * scale, self.lora_b[...], dtype)
+        low_rank = project(inputs, self.lora_a[...]) * scale
+        if self.is_on is not None:
+            low_rank = jnp.where(self.is_on[..., None], low_rank, 0)
+        return outputs + project(low_rank, self.lora_b[...], dtype)
 
 
 class LoraEmbedding(Embedding):

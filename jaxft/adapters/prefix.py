@@ -26,7 +26,8 @@ _TENSOR = "prompt_embeddings"
 
 class PrefixTuning(Adapter):
     method, peft_type = "prefix tuning", "PREFIX_TUNING"
-    can_merge = peft_loads_new_rows = starts_as_base = False
+    peft_loads_new_rows = starts_as_base = False
+    why_unmergeable = "The result of prefix tuning cannot be merged into the weights."
 
     def __post_init__(self) -> None:
         config, base, plain, folders = self.config, self.base, self.plain, self.folders

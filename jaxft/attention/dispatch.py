@@ -42,7 +42,7 @@ class Kernel(Protocol):
 
 def xla_kernel(platform: str) -> Kernel:
     # Small blocks skip more and stay in a CPU's cache; an accelerator pays for each turn of a loop.
-    return XlaKernel(block=256 if platform == "cpu" else 512)
+    return XlaKernel(256, block_after_constants=128) if platform == "cpu" else XlaKernel(512)
 
 
 def attend(
@@ -61,9 +61,20 @@ def attend(
     mask_spec = jax.tree.map(lambda array: PartitionSpec(rows) if array.ndim else PartitionSpec(), mask)
 
     def on_device(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> jax.Array:
-        earlier = jax.lax.axis_index(tokens) * query.shape[1] if tokens else 0
-        mask = dataclasses.replace(mask, query_offset=mask.query_offset + earlier)
-        return attend_locally(kernel, query, key, value, mask)
+        def attend_from(first: Any, query: jax.Array) -> jax.Array:
+            shifted = dataclasses.replace(mask, query_offset=mask.query_offset + first)
+            return attend_locally(kernel, query, key, value, shifted)
+
+        count, length = sharding.shard_count(mesh, "token") if tokens else 1, query.shape[1]
+        if count == 1 or length == 1:
+            return attend_from(jax.lax.axis_index(tokens) * length if tokens else 0, query)
+        # Later queries see more keys. So each device swaps half of its own with its mirror image.
+        place, half = jax.lax.axis_index(tokens), length // 2
+        swap = functools.partial(
+            jax.lax.ppermute, axis_name=tokens, perm=[(n, count - 1 - n) for n in range(count)]
+        )
+        theirs = attend_from((count - 1 - place) * length + half, swap(query[:, half:]))
+        return jnp.concatenate([attend_from(place * length, query[:, :half]), swap(theirs)], axis=1)
 
     in_specs = (query_spec, key_spec, key_spec, mask_spec)
     sharded = jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=query_spec, check_vma=False)

@@ -64,7 +64,10 @@ def backward(
     kinds = _kinds(mask, queries, keys, blocks.own, blocks.other)
     (d_query,) = driver(QueryGradient.under(mask, size), queries, keys, kinds, [_like(queries.query)])
     kinds = _kinds(mask, queries, keys, blocks.other, blocks.own).swapaxes(1, 2)
-    d_key, d_value = driver(KeyGradients.under(mask, size), keys, queries, kinds, [_like(keys.key)] * 2)
+    skipped = mask.constants // max(blocks) * max(blocks)
+    keys, kinds = Keys._make(array[:, skipped:] for array in keys), kinds[:, skipped // blocks.own :]
+    d_keys = driver(KeyGradients.under(mask, size), keys, queries, kinds, [_like(keys.key)] * 2)
+    d_key, d_value = (jnp.pad(array, [(0, 0), (skipped, 0), (0, 0), (0, 0)]) for array in d_keys)
     return d_query[:, : query.shape[1]], d_key[:, : key.shape[1]], d_value[:, : key.shape[1]]
 
 
@@ -76,10 +79,10 @@ def in_whole_blocks(
     mask = mask.padded(query_padding, key_padding)
     query = pad_axis(query, 1, query_padding)
     key, value = pad_axis(key, 1, key_padding), pad_axis(value, 1, key_padding)
-    query_indices, key_indices = (jax.lax.broadcasted_iota(jnp.int32, a.shape[:2], 1) for a in (query, key))
+    query_indices = jax.lax.broadcasted_iota(jnp.int32, query.shape[:2], 1)
     queries = Queries(query, mask.query_offset + query_indices, mask.query_positions(query.shape[1]))
     positions, until = mask.positions[:, : key.shape[1]], mask.visible_until[:, : key.shape[1]]
-    return queries, Keys(key, value, key_indices, positions, until), mask
+    return queries, Keys(key, value, mask.first_viewers(key.shape[1]), positions, until), mask
 
 
 class HeadPairing:

@@ -21,6 +21,9 @@ class Mask:
 
     A visible pair's score is `scale` x (query . key), by default with 1 / sqrt(D). With a `soft_cap`, it
     then becomes soft_cap x tanh(score / soft_cap).
+
+    Keys that were computed earlier come first, those of several trees side by side. With them the rule is
+    visible_from[j] <= i < visible_until[j], and the first `constants` keys need no gradient.
     """
 
     visible_until: jax.Array  # [R, K]
@@ -29,6 +32,13 @@ class Mask:
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     scale: float | None = dataclasses.field(default=None, metadata={"static": True})
     soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+    visible_from: jax.Array | None = None  # [R, K]; by default each key's own index
+    constants: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def first_viewers(self, keys: int) -> jax.Array:  # [R, keys]
+        if self.visible_from is None:
+            return jax.lax.broadcasted_iota(jnp.int32, (len(self.positions), keys), 1)
+        return self.visible_from[:, :keys]
 
     def scale_for(self, head_size: int) -> float:
         return head_size**-0.5 if self.scale is None else self.scale
@@ -41,8 +51,7 @@ class Mask:
 
         The mask grows by both, so that the padded queries still lie inside it.
         """
-        until, positions = (pad_axis(a, 1, queries + keys) for a in (self.visible_until, self.positions))
-        return dataclasses.replace(self, visible_until=until, positions=positions)
+        return jax.tree.map(lambda a: pad_axis(a, 1, queries + keys) if jnp.ndim(a) else a, self)
 
 
 def pad_axis(array: jax.Array, axis: int, count: int) -> jax.Array:
@@ -73,7 +82,7 @@ def through_soft_cap(gradient: jax.Array, capped: jax.Array, cap: float | None) 
 
 def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block: int) -> jax.Array:
     """Which pairs of blocks hold a query that sees a key: [R, queries / query_block, keys / key_block]."""
-    index, until = jnp.arange(keys), mask.visible_until[:, :keys]
+    index, until = mask.first_viewers(keys), mask.visible_until[:, :keys]
     until = jnp.where(until > index, until, 0)
     first_query = (mask.query_offset + jnp.arange(0, queries, query_block))[:, None]
     next_query = first_query + query_block
@@ -87,6 +96,7 @@ def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block
     last_viewer = jnp.clip(until - 1 - mask.query_offset, 0, queries - 1)
     lowest_at_end = jnp.take_along_axis(lowest_so_far.reshape(-1, queries), last_viewer, axis=1)
     lowest = jnp.where(until[:, None] < next_query, lowest_at_end[:, None], lowest_so_far[:, :, -1:])
+    index = index[:, None]
     near = (index >= first_query) | (lowest - mask.positions[:, None, :keys] < mask.window)
     return _blocks((index < next_query) & (first_query < until[:, None]) & near, key_block).any(-1)
 
@@ -94,7 +104,7 @@ def live_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block
 def full_blocks(mask: Mask, queries: int, keys: int, query_block: int, key_block: int) -> jax.Array:
     """Which pairs of blocks need no mask, as every query sees every key. Shaped like `live_blocks`."""
     first_query = (mask.query_offset + jnp.arange(0, queries, query_block))[:, None]
-    last_key = jnp.arange(key_block - 1, keys, key_block)
+    last_key = _blocks(mask.first_viewers(keys), key_block).max(-1)[:, None]
     all_seen_until = _blocks(mask.visible_until[:, :keys], key_block).min(-1)
     full = (last_key <= first_query) & (first_query + query_block <= all_seen_until[:, None])
     if mask.window is None:

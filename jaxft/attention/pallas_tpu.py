@@ -50,14 +50,18 @@ class TpuKernel:
         driver = functools.partial(_drive, block, self.interpret)
         for_trees = functools.partial(for_trees, driver, Blocks(block, block))
 
-        def one_row(arrays: tuple[jax.Array, ...]) -> Any:
-            query, key, value, until, positions, *rest = (array[None] for array in arrays)
-            row = dataclasses.replace(mask, visible_until=until, positions=positions)
-            only_chains = splash.can_express(row)
-            results = jax.lax.cond(only_chains, for_chains, for_trees, query, key, value, row, *rest)
+        def one_row(arrays: Any) -> Any:
+            query, key, value, (until, positions, first), *rest = jax.tree.map(lambda a: a[None], arrays)
+            row = dataclasses.replace(mask, visible_until=until, positions=positions, visible_from=first)
+            inputs = query, key, value, row, *rest
+            if first is None:
+                results = jax.lax.cond(splash.can_express(row), for_chains, for_trees, *inputs)
+            else:
+                results = for_trees(*inputs)
             return tuple(result[0] for result in results)
 
-        return jax.lax.map(one_row, (query, key, value, mask.visible_until, mask.positions, *rest))
+        by_key = mask.visible_until, mask.positions, mask.visible_from
+        return jax.lax.map(one_row, (query, key, value, by_key, *rest))
 
 
 def _drive(

@@ -32,7 +32,7 @@ class Queries(NamedTuple):
 class Keys(NamedTuple):
     key: jax.Array  # [R, K, G, D]
     value: jax.Array
-    indices: jax.Array  # [R, K]
+    indices: jax.Array  # [R, K]: of the first query that may see each
     positions: jax.Array
     visible_until: jax.Array
 

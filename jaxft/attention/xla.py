@@ -20,12 +20,14 @@ class XlaKernel:
     """The `Kernel` for any device. A group's query heads share a block, so keys are never repeated."""
 
     block: int
+    block_after_constants: int | None = None
+    """Queries in a block where rows follow constant keys: neighbours there often see different ones."""
 
     def forward(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
     ) -> tuple[jax.Array, Any]:
         """Returns the output [R, Q, H, D] and, in the blocks' layout, the log-sum-exp."""
-        layout = _Layout(self.block, query, key, mask)
+        layout = _Layout(self, query, key, mask)
 
         def query_block(row: _Keys, queries: _Queries) -> tuple[jax.Array, jax.Array]:
             def add_keys(turn: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -62,37 +64,46 @@ class XlaKernel:
         log_sum: Any,
         d_output: jax.Array,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        layout = _Layout(self.block, query, key, mask)
+        layout = _Layout(self, query, key, mask)
+        skipped = mask.constants // layout.block
         delta = (output.astype(jnp.float32) * d_output.astype(jnp.float32)).sum(-1, keepdims=True)
 
         def query_block(row: _Keys, d_keys: tuple[jax.Array, ...], block: tuple[Any, ...]) -> tuple[Any, Any]:
             queries, log_sum, d_output, delta = block
 
-            def add_keys(turn: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-                d_query, d_key, d_value = carry
+            def add_to_query(turn: int, d_query: jax.Array) -> tuple[jax.Array, ...]:
                 index = queries.key_blocks[turn]
                 scores = layout.scores(queries, row, index)
                 weights = jnp.exp(scores - log_sum[..., None])
                 d_weights = _dot("gqd,gkd->gqk", d_output, row.value[index])
                 d_scores = through_soft_cap(weights * (d_weights - delta), scores, mask.soft_cap)
                 d_scores = (d_scores * layout.scale).astype(query.dtype)
+                return d_query + _dot("gqk,gkd->gqd", d_scores, row.key[index]), weights, d_scores
+
+            def add_to_all(turn: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+                (d_query, weights, d_scores), (d_key, d_value) = add_to_query(turn, carry[0]), carry[1:]
+                index = queries.key_blocks[turn] - skipped
                 return (
-                    d_query + _dot("gqk,gkd->gqd", d_scores, row.key[index]),
+                    d_query,
                     _add_at(d_key, index, _dot("gqd,gqk->gdk", queries.query, d_scores)),
                     _add_at(d_value, index, _dot("gqd,gqk->gdk", d_output, weights.astype(query.dtype))),
                 )
 
-            start = (jnp.zeros(queries.query.shape, jnp.float32), *d_keys)
-            d_query, *d_keys_out = jax.lax.fori_loop(0, queries.count, add_keys, start)
+            d_query, constant = jnp.zeros(queries.query.shape, jnp.float32), jnp.int32(0)
+            if skipped:
+                is_live = jnp.arange(len(queries.key_blocks)) < queries.count
+                constant = (is_live & (queries.key_blocks < skipped)).sum(dtype=jnp.int32)
+                d_query = jax.lax.fori_loop(0, constant, lambda *each: add_to_query(*each)[0], d_query)
+            d_query, *d_keys_out = jax.lax.fori_loop(constant, queries.count, add_to_all, (d_query, *d_keys))
             return tuple(d_keys_out), d_query.astype(query.dtype)
 
         def one_row(row: tuple[Any, ...]) -> tuple[Any, Any]:
-            zeros = jnp.zeros_like(row[0].key.swapaxes(-1, -2), jnp.float32)
+            zeros = jnp.zeros_like(row[0].key[skipped:].swapaxes(-1, -2), jnp.float32)
             return jax.lax.scan(functools.partial(query_block, row[0]), (zeros, zeros), row[1])
 
         blocks = layout.queries(query), log_sum, layout.split_queries(d_output), layout.split_queries(delta)
         d_keys, d_query = jax.lax.map(one_row, (layout.keys(key, value), blocks))
-        d_key, d_value = (layout.join_keys(d.swapaxes(-1, -2)).astype(key.dtype) for d in d_keys)
+        d_key, d_value = (layout.join_keys(d.swapaxes(-1, -2), skipped).astype(key.dtype) for d in d_keys)
         return layout.join_queries(d_query), d_key, d_value
 
 
@@ -105,7 +116,8 @@ def _add_at(blocks: jax.Array, index: jax.Array, update: jax.Array) -> jax.Array
 class _Keys:
     key: jax.Array  # [R, blocks, G, block, D]
     value: jax.Array
-    visible_until: jax.Array  # [R, blocks, block]
+    visible_from: jax.Array  # [R, blocks, block]
+    visible_until: jax.Array
     positions: jax.Array
 
 
@@ -122,52 +134,54 @@ class _Queries:
 class _Layout:
     """Cuts [R, T, heads, D] arrays into the blocks of `_Queries` and `_Keys`, and joins them again."""
 
-    def __init__(self, block: int, query: jax.Array, key: jax.Array, mask: Mask) -> None:
+    def __init__(self, kernel: XlaKernel, query: jax.Array, key: jax.Array, mask: Mask) -> None:
         self.rows, self.query_count, self.heads, size = query.shape
         _, self.key_count, self.groups, _ = key.shape
-        self.block = min(block, self.key_count)
-        self.query_padding, self.key_padding = -self.query_count % self.block, -self.key_count % self.block
+        self.block = min(kernel.block, self.key_count)
+        self.query_block = min((mask.constants and kernel.block_after_constants) or self.block, self.block)
+        self.query_padding = -self.query_count % self.query_block
+        self.key_padding = -self.key_count % self.block
         self.mask = mask.padded(self.query_padding, self.key_padding)
         self.scale = mask.scale_for(size)
 
     def split_queries(self, array: jax.Array) -> jax.Array:
         size = array.shape[-1]
-        shape = (self.rows, -1, self.block, self.groups, self.heads // self.groups, size)
+        shape = (self.rows, -1, self.query_block, self.groups, self.heads // self.groups, size)
         blocks = pad_axis(array, 1, self.query_padding).reshape(shape).transpose(0, 1, 3, 4, 2, 5)
         return blocks.reshape(*blocks.shape[:3], -1, size)
 
     def join_queries(self, blocks: jax.Array) -> jax.Array:
         size = blocks.shape[-1]
-        heads = blocks.reshape(self.rows, -1, self.heads, self.block, size).swapaxes(2, 3)
+        heads = blocks.reshape(self.rows, -1, self.heads, self.query_block, size).swapaxes(2, 3)
         return heads.reshape(self.rows, -1, self.heads, size)[:, : self.query_count]
 
-    def join_keys(self, blocks: jax.Array) -> jax.Array:
-        padded = blocks.swapaxes(2, 3).reshape(self.rows, -1, self.groups, blocks.shape[-1])
-        return padded[:, : self.key_count]
+    def join_keys(self, blocks: jax.Array, skipped: int) -> jax.Array:
+        """Zeros stand for the first `skipped` blocks."""
+        joined = blocks.swapaxes(2, 3).reshape(self.rows, -1, self.groups, blocks.shape[-1])
+        return jnp.pad(joined, [(0, 0), (skipped * self.block, 0), (0, 0), (0, 0)])[:, : self.key_count]
 
-    def _cut(self, array: jax.Array) -> jax.Array:
-        return array.reshape(self.rows, -1, self.block, *array.shape[2:])
+    def _cut(self, array: jax.Array, block: int) -> jax.Array:
+        return array.reshape(self.rows, -1, block, *array.shape[2:])
 
     def keys(self, key: jax.Array, value: jax.Array) -> _Keys:
-        count = self.key_count + self.key_padding
-        key, value = (self._cut(pad_axis(a, 1, self.key_padding)).swapaxes(2, 3) for a in (key, value))
-        until, positions = (self._cut(a[:, :count]) for a in (self.mask.visible_until, self.mask.positions))
-        return _Keys(key, value, until, positions)
+        count, mask, block = self.key_count + self.key_padding, self.mask, self.block
+        key, value = (self._cut(pad_axis(a, 1, self.key_padding), block).swapaxes(2, 3) for a in (key, value))
+        by_key = mask.first_viewers(count), mask.visible_until[:, :count], mask.positions[:, :count]
+        return _Keys(key, value, *(self._cut(array, block) for array in by_key))
 
     def queries(self, query: jax.Array) -> _Queries:
-        count = self.query_count + self.query_padding
-        live = live_blocks(self.mask, count, self.key_count + self.key_padding, self.block, self.block)
+        count, block = self.query_count + self.query_padding, self.query_block
+        live = live_blocks(self.mask, count, self.key_count + self.key_padding, block, self.block)
         indices = jnp.broadcast_to(self.mask.query_offset + jnp.arange(count), (self.rows, count))
-        positions = self.mask.query_positions(count)
-        blocks = self.split_queries(query)
-        return _Queries(blocks, self._cut(indices), self._cut(positions), *block_lists(live))
+        indices, positions = (self._cut(a, block) for a in (indices, self.mask.query_positions(count)))
+        return _Queries(self.split_queries(query), indices, positions, *block_lists(live))
 
     def scores(self, queries: _Queries, keys: _Keys, index: jax.Array) -> jax.Array:
         """The masked scores [G, H / G * block, block] of one block of queries against key block `index`."""
         visible = sees(
             queries.indices[:, None],
             queries.positions[:, None],
-            index * self.block + jnp.arange(self.block),
+            keys.visible_from[index],
             keys.positions[index],
             keys.visible_until[index],
             self.mask.window,

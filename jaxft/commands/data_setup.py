@@ -1,13 +1,15 @@
 """From a config to its tasks' data, the batches of training, and what generates and scores answers."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jaxft.adapters.adapted import AdaptedModel
 from jaxft.config import Config
 from jaxft.data.corpus import Corpus
 from jaxft.data.encode import Split, Splits
-from jaxft.data.rows import Packing
+from jaxft.data.marker import Marker
+from jaxft.data.rows import Packing, choose_tree_size
 from jaxft.data.stream import Mixture, Stream, epoch_counts
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.decoding.sampling import Sampling
@@ -20,10 +22,11 @@ from jaxft.system import terminal
 from jaxft.tracking import summaries
 
 
-def read_splits(config: Config, base: BaseModel, *names: str) -> list[Splits]:
+def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | None = None) -> list[Splits]:
     """For each name, the split of that name, tokenised, of each task that has one.
 
-    The train split, which comes first, settles the template for the others and for the export.
+    The train split, which comes first, settles the template for the others and for the export. With a
+    `marker`, each sequence is checked for it.
     """
     if not config.tasks:
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
@@ -44,6 +47,7 @@ def read_splits(config: Config, base: BaseModel, *names: str) -> list[Splits]:
             encoder.settle_thinking(found.values(), trains=name == "train")
         for task_name, split in found.items():
             task = config.tasks[task_name]
+            split = marker.cut(split, f"{task_name} {name}") if marker else split
             if split.conversations or split.corpus() or name == "train":
                 summaries.describe_split(task_name, name, split)
                 kept[name][task_name] = task, split
@@ -79,6 +83,20 @@ def evaluation_packing(config: Config, adapted: AdaptedModel) -> Packing:
     return training_packing(config, adapted)
 
 
+def with_tree_size(config: Config, train: Splits, earlier: Mapping[str, Any] | None = None) -> Config:
+    """Replaces `data.max_examples_per_tree=auto`: by the size that the `earlier` run recorded, if any."""
+    if config.data.max_examples_per_tree != "auto":
+        return config
+    if earlier:
+        size = earlier["data"]["max_examples_per_tree"]
+        terminal.say(f"Keeping data.max_examples_per_tree={size}, with which this run began.")
+    else:
+        corpus = Corpus([split.folder for _, split in train.values()])
+        size = choose_tree_size(corpus, config.row_length, config.train.rows_per_step)
+        terminal.say(f"Chose data.max_examples_per_tree={size}")
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, max_examples_per_tree=size))
+
+
 def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
     """Plans which examples go into which row of which step."""
     for name, (task, split) in train.items():
@@ -97,7 +115,8 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
     seed = config.seed if config.data.shuffle else None
     stream = Stream(corpus, training_packing(config, adapted), config.train, seed, mixture)
     summaries.describe_mixture(list(train), mixture)
-    summaries.describe_stream(stream)
+    if not adapted.adapter.marker:
+        summaries.describe_stream(stream)
     summaries.describe_warmup(config.optimizer, stream.steps)
     return stream
 
@@ -108,7 +127,7 @@ def make_generator(
     """A generator of answers of up to `limit` tokens. It follows the `evaluation` keys unless `greedy`."""
     base, keys = adapted.base, config.evaluation
     sampling = Sampling() if greedy else Sampling(keys.temperature, keys.top_p, keys.samples, config.seed)
-    packing = evaluation_packing(config, adapted)
+    packing = dataclasses.replace(evaluation_packing(config, adapted), row_length=config.model.max_length)
     chat = base.example_encoder.chat
     stops = base.stop_tokens(chat.terminator, chat.call_terminator)
     return base.architecture.generator(model or adapted.model, packing, limit, stops, sampling, keys.beams)

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxft.adapters.adapted import AdaptedModel
 from jaxft.config import Config
 from jaxft.data.batch import Batch
 from jaxft.data.pack import empty_batch
@@ -53,36 +52,61 @@ class Memory:
         )
 
 
-def fit_here(config: Config, adapted: AdaptedModel, target_length: int) -> tuple[Config, Callable[..., Any]]:
-    """The config with its unset keys chosen for this job's devices, and its step. Every host must call it."""
-    model = adapted.model
-    options = list(candidates(config, model))
-    if len(options) == 1:
-        (settled,), memory = options, None
-    else:
-        free = min(hosts.gather(min(map(free_bytes, model.runtime.mesh.local_devices))))
-        settled, memory = fastest(config, model, target_length, Room(free))
+class Step(Protocol):
+    """A kind of training step, as far as its memory goes."""
+
+    def as_rows(self, config: Config) -> Config:
+        """The config with the length of this step's rows."""
+
+    def trace(self, config: Config, model: Model, room: Room) -> jax.stages.Traced:
+        """Traces its largest program on shapes alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OrdinaryStep:
+    target_length: int
+    """Of a batch's list of target tokens."""
+
+    def as_rows(self, config: Config) -> Config:
+        return config
+
+    def trace(self, config: Config, model: Model, room: Room | None = None) -> jax.stages.Traced:
+        model, optimizer = with_remat(model, config), make_optimizer(config.optimizer)
+        weights = state.abstract_state(model, optimizer), model.abstract_frozen()
+        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
+        batch = _abstract_batch(config, model, self.target_length)
+        return make_step(model, optimizer).trace(*weights, batch, *scalars)
+
+
+def room_here(model: Model) -> Room:
+    """Every host must call it, before any weight is loaded."""
+    return Room(min(hosts.gather(min(map(free_bytes, model.runtime.mesh.local_devices)))))
+
+
+def fit_here(config: Config, model: Model, step: Step, room: Room) -> tuple[Config, Any]:
+    """The config with its unset keys chosen, and the step's program if that took compiling it."""
+    options = list(candidates(config, model, step))
+    settled, memory = (options[0], None) if len(options) == 1 else fastest(config, model, step, room)
     if settled != config:
         terminal.say(f"Chose {chosen_keys(config, settled)}" + (f": {memory}" if memory else ""))
     if memory and not memory.fits:
         terminal.warn("Even so the step may not fit. `jaxft plan --target` looks for other changes.")
-    step = memory and memory.program
-    return settled, step or make_step(_with_remat(model, settled), make_optimizer(config.optimizer))
+    return settled, memory and memory.program
 
 
-def fastest(config: Config, model: Model, target_length: int, room: Room) -> tuple[Config, Memory]:
+def fastest(config: Config, model: Model, step: Step, room: Room) -> tuple[Config, Memory]:
     """The first of the `candidates` that fits, or else the last, which needs the least."""
-    *faster, leanest = candidates(config, model)
-    held = _state_bytes(config, model)
+    *faster, leanest = candidates(config, model, step)
+    held = state_bytes(config, model)
     for option in faster:
-        if held + _kept_for_backward(option, model) <= _SHARE_FOR_SPEED * room.capacity:
-            memory = measure(option, model, target_length, room)
+        if held + _kept_for_backward(step.as_rows(option), model) <= _SHARE_FOR_SPEED * room.capacity:
+            memory = measure(option, model, step, room)
             if all(hosts.gather(memory.is_within(_SHARE_FOR_SPEED))):
                 return option, memory
-    return leanest, measure(leanest, model, target_length, room)
+    return leanest, measure(leanest, model, step, room)
 
 
-def candidates(config: Config, model: Model) -> Iterator[Config]:
+def candidates(config: Config, model: Model, step: Step) -> Iterator[Config]:
     """The config with each choice for `model.remat` and `train.microbatches`, the fastest first.
 
     An accelerator gains most from computing no matrix product twice, and then from large microbatches.
@@ -90,7 +114,7 @@ def candidates(config: Config, model: Model) -> Iterator[Config]:
     """
     mesh, given = model.runtime.mesh, config.train.microbatches
     rows = math.ceil(config.train.rows_per_step / sharding.shard_count(mesh, "row"))
-    tokens = rows * config.row_length // sharding.shard_count(mesh, "token")
+    tokens = rows * step.as_rows(config).row_length // sharding.shard_count(mesh, "token")
     counts = [given] if given else [count for count in range(1, rows + 1) if rows % count == 0]
     busy = [count for count in counts if tokens // count >= _FEWEST_TOKENS] or counts[:1]
     remat = config.model.remat
@@ -117,30 +141,21 @@ def chosen_keys(config: Config, settled: Config) -> str:
     return " and ".join(keys)
 
 
-def measure(config: Config, model: Model, target_length: int, room: Room) -> Memory:
-    held = _state_bytes(config, model)
+def measure(config: Config, model: Model, step: Step, room: Room) -> Memory:
+    held = state_bytes(config, model)
     if held > room.capacity:
         return Memory(held, None, room.capacity)
-    program, peak = room.compile(trace_step(config, model, target_length).lower())
+    program, peak = room.compile(step.trace(config, model, room).lower())
     return Memory(held, peak, room.capacity, program)
 
 
-def trace_step(config: Config, model: Model, target_length: int) -> jax.stages.Traced:
-    """Traces the run's training step on shapes alone."""
-    model, optimizer = _with_remat(model, config), make_optimizer(config.optimizer)
-    weights = state.abstract_state(model, optimizer), model.abstract_frozen()
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
-    batch = _abstract_batch(config, model, target_length)
-    return make_step(model, optimizer).trace(*weights, batch, *scalars)
-
-
-def _with_remat(model: Model, config: Config) -> Model:
+def with_remat(model: Model, config: Config) -> Model:
     changed = nnx.clone(model)
     changed.runtime = dataclasses.replace(model.runtime, remat=config.model.remat)
     return changed
 
 
-def _state_bytes(config: Config, model: Model) -> int:
+def state_bytes(config: Config, model: Model) -> int:
     return sharding.bytes_on_a_device(
         (state.abstract_state(model, make_optimizer(config.optimizer)), model.abstract_frozen())
     )

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from jaxft.commands import data_setup, model_setup
 from jaxft.config import loading
+from jaxft.data.marker import Marker
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.errors import UserError, suggest
 from jaxft.models.base import Weights
@@ -48,7 +49,7 @@ class LoadedModel:
         self._tasks = [tasks[task]] if task else list(tasks.values())
         self._prefix = self._adapted.prefix_index(task)
         if not lazy:
-            self._weights  # noqa: B018 - a live run may delete the checkpoint later
+            self._loaded  # noqa: B018 - a live run may delete the checkpoint later
 
     @overload
     def generate(self, prompts: str) -> str: ...  # type: ignore[overload-overlap]
@@ -61,11 +62,14 @@ class LoadedModel:
         return [answers[0] for answers in self.sample(prompts)]
 
     def sample(self, prompts: Sequence[Prompt]) -> list[list[str]]:
-        """For each prompt, its `evaluation.samples` answers."""
+        """For each prompt, its `evaluation.samples` answers. Each call draws new ones."""
         if isinstance(prompts, str):
             raise UserError("sample takes a list of prompts. Put the text in one.")
         encoded, chat = [self._encode(prompt) for prompt in prompts], self._base.example_encoder.chat
-        found = self._generator.sample(self._weights, encoded, prefix=self._prefix)
+        weights, marker = self._loaded
+        found = self._generator.sample(
+            weights, marker.mark(encoded) if marker else encoded, prefix=self._prefix
+        )
         return [
             [chat.answer_text(ids, prompt) for ids in samples]
             for prompt, samples in zip(encoded, found, strict=True)
@@ -87,12 +91,14 @@ class LoadedModel:
         return data_setup.make_generator(self._config, self._adapted, self._config.evaluation.max_new_tokens)
 
     @functools.cached_property
-    def _weights(self) -> Weights:
+    def _loaded(self) -> tuple[Weights, Marker | None]:
+        """The weights, and where in a prompt their adapter starts to act."""
         if self._run:
-            trainable = model_setup.read_checkpoint(self._adapted, self._run, self._checkpoint)[1].trainable
+            _, tuned = model_setup.read_checkpoint(self._adapted, self._run, self._checkpoint)
+            trainable, adapter = tuned.trainable, tuned.adapter
         else:
-            trainable = self._adapted.initial_trainable(self._config.seed)
-        return self._adapted.load_frozen() | trainable
+            trainable, adapter = self._adapted.initial_trainable(self._config.seed), self._adapted.adapter
+        return self._adapted.load_frozen() | trainable, adapter.marker
 
     @functools.cached_property
     def _is_chat_model(self) -> bool:

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 
 from jaxft.adapters import make_adapter
+from jaxft.adapters.activation import with_own_marker
 from jaxft.adapters.adapted import AdaptedModel
 from jaxft.attention import backends
 from jaxft.attention.check import Heads
 from jaxft.attention.dispatch import xla_kernel
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
+from jaxft.data.marker import Marker
 from jaxft.devices import hosts, mesh, precision, startup
 from jaxft.errors import UserError
 from jaxft.exports.tuned import Tuned
@@ -59,9 +61,11 @@ def open_model(
     base.architecture.check_evaluation(config.evaluation.beams, config.evaluation.passkeys)
     runtime = make_runtime(config, base)
     plain = base.architecture.model(base.declared_spec, runtime)
-    adapter = make_adapter(config.adapter, base, plain, prefixes, run.get("prefixes", ()))
+    adapter_keys = with_own_marker(config.adapter, base, config.tasks)
+    adapter = make_adapter(adapter_keys, base, plain, prefixes, run.get("prefixes", ()))
     if reopens:
         adapter.base_tokens = run.get("trained_rows", ())
+        adapter.marker = adapter.marker and Marker(base.tokenizer, tuple(run["marker"]))
     return dataclasses.replace(config, adapter=adapter.config), AdaptedModel(base, adapter, runtime)
 
 
@@ -115,15 +119,16 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
     """The step that `choice` means (best, latest or a number), and its weights, ready to export."""
     step, record = checkpoints.choose_step(folder.checkpoints, choice), folder.existing_record()
     path = folder.checkpoints / str(step)
+    history, adapter = checkpoints.read_history(path), adapted.adapter
     sections = ("seed", "model", "adapter", "data", "optimizer", "train")
     return step, Tuned(
         adapted.base,
         adapted.model,
-        adapted.adapter,
+        adapter.thawed() if history.is_thawed(adapter.config.thaw) else adapter,
         checkpoints.read_trainable(path, adapted.model.abstract_trainable()),
         terminators=[record["run"]["terminator"], record["run"].get("call_terminator")],
         chat_template=record["run"]["chat_template"],
-        scores=checkpoints.read_history(path).scores.get(step, {}),
+        scores=history.scores.get(step, {}),
         provenance={
             "Data": record["tasks"],
             "Settings": {"step": step} | {name: record[name] for name in sections},
@@ -153,7 +158,8 @@ def train_untrained_rows(adapted: AdaptedModel, train: Splits, earlier: Mapping[
     if not can_learn:
         terminal.warn(
             f"{base.source.name} was never trained to write {names}, and this run cannot teach it, so its "
-            "answers may never stop. Start a new run, with LoRA on the layers alone or on an instruct model."
+            "answers may never stop. Start a new run, with ordinary LoRA on the layers alone, "
+            "or on an instruct model."
         )
     elif untrained and adapter.base_tokens:
         terminal.say(f"The model was never trained to write {names}, so those rows train too.")

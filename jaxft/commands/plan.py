@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, fitting, model_setup
+from jaxft.commands import data_setup, fitting, model_setup, phases
 from jaxft.commands.fitting import Memory
 from jaxft.config import Config, MeshConfig, loading
 from jaxft.data.encode import Splits
@@ -19,6 +19,7 @@ from jaxft.devices.targets import Target
 from jaxft.errors import UserError
 from jaxft.evaluation.evaluator import ranking_metric
 from jaxft.models.base import Model
+from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tracking import summaries
 
@@ -34,7 +35,10 @@ def show_plan(config: Config, target_name: str | None, example: int | None = Non
     on_xla = dataclasses.replace(config.model, attention="xla")
     here, adapted = model_setup.open_model(dataclasses.replace(config, mesh=MeshConfig(), model=on_xla))
     summaries.describe_base(adapted.base)
-    train, validation = data_setup.read_splits(here, adapted.base, "train", "validation")
+    train, validation = data_setup.read_splits(
+        here, adapted.base, "train", "validation", marker=adapted.adapter.marker
+    )
+    here = data_setup.with_tree_size(here, train)
     ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
     stream = data_setup.plan_stream(here, adapted, train)
     summaries.describe_parameters(adapted.build(adapted.base.expected_spec, adapted.runtime))
@@ -45,24 +49,29 @@ def show_plan(config: Config, target_name: str | None, example: int | None = Non
     for name, (_, split) in train.items():
         summaries.show_split(name, split.corpus(), adapted.base.tokenizer, example)
     summaries.show_epoch(stream)
+    constant = phases.plan_constant(here, adapted, train, stream, History(""))
+    steps: list[fitting.Step] = [phases.StepOverConstants(constant)] if constant else []
+    if not constant or constant.steps < stream.steps:
+        steps.append(fitting.OrdinaryStep(stream.target_length))
     if target:
         jax.config.update("jax_enable_compilation_cache", False)  # It could not be loaded without the chip.
-    return not target or Sizer(adapted, target, stream.target_length).report(config, validation)
+    return not target or all(Sizer(adapted, target, step).report(config, validation) for step in steps)
 
 
 class Sizer:
     """Measures a run's memory by compiling its programs for a target."""
 
-    def __init__(self, adapted: AdaptedModel, target: Target, target_length: int) -> None:
-        """`target` is the hardware; `target_length` is the length of a batch's list of target tokens."""
-        self.adapted, self.target, self.target_length = adapted, target, target_length
+    def __init__(self, adapted: AdaptedModel, target: Target, step: fitting.Step) -> None:
+        self.adapted, self.target, self.step = adapted, target, step
         self.room = Room(target.capacity, target.compiler_options)
 
     def report(self, config: Config, validation: Splits) -> bool:
         """Says whether `config` fits and, if not, looks for a change that makes it."""
         model = self.model(config)
         devices = mesh.describe_mesh(model.runtime.mesh)
-        terminal.say(f"\nCompiling the step in {model.runtime.dtype.name} for {devices}")
+        constants = self.step if isinstance(self.step, phases.StepOverConstants) else None
+        kind = "the step over constant prefixes" if constants else "the step"
+        terminal.say(f"\nCompiling {kind} in {model.runtime.dtype.name} for {devices}")
         summaries.describe_placement(model, config.train)
         settled, memory = self.measure(config)
         if settled != config:
@@ -71,10 +80,15 @@ class Sizer:
         if not memory.fits:
             self._suggest(config, settled)
             return False
-        peak = self.evaluation_peak(config, validation, memory.state)
+        held = memory.state
+        if constants:
+            held += constants.pool_bytes(settled, model, self.room)
+            terminal.say(f"That counts {in_gib(held - memory.state)} for the prefixes.")
+            constants.describe_pool(settled, model, self.room)
+        peak = self.evaluation_peak(config, validation, held)
         if peak > self.room.capacity:
             needs = f"{in_gib(peak)} per chip" if math.isfinite(peak) else "more than a chip has"
-            fix = "Lower evaluation.max_new_tokens, evaluation.samples or data.row_length."
+            fix = "Lower evaluation.max_new_tokens, model.max_length or data.row_length."
             terminal.say(
                 f"Evaluation does NOT fit: with its cache of keys and values it needs {needs}. {fix}"
             )
@@ -88,7 +102,7 @@ class Sizer:
 
     def measure(self, config: Config) -> tuple[Config, Memory]:
         """The config as training would complete it, and its step's memory."""
-        return fitting.fastest(config, self.model(config), self.target_length, self.room)
+        return fitting.fastest(config, self.model(config), self.step, self.room)
 
     def evaluation_peak(self, config: Config, validation: Splits, state: int) -> float:
         """The bytes on a chip while scoring, when training's `state` stays there. 0 if nothing is scored."""

@@ -5,7 +5,7 @@ import os
 import time
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, fitting, model_setup
+from jaxft.commands import data_setup, model_setup, phases
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
 from jaxft.devices import hosts, startup
@@ -38,7 +38,10 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     earlier = resuming.earlier_record(choose_folder(recipe, asked), asked.overwrite)
     config, adapted = model_setup.open_model(asked, earlier["run"] if earlier else None)
     data_setup.describe_model(config, adapted)
-    train, validation = data_setup.read_splits(config, adapted.base, "train", "validation")
+    marker = adapted.adapter.marker
+    train, validation = data_setup.read_splits(config, adapted.base, "train", "validation", marker=marker)
+    other = resuming.run_of(config.checkpoint.resume_from)
+    config = data_setup.with_tree_size(config, train, other.record() if other else earlier)
     metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
     stream = data_setup.plan_stream(config, adapted, train)
 
@@ -48,7 +51,6 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     for start in (adapted.base.source.folder, *adapted.adapter.folders):
         if storage.is_within(start, folder.path):
             raise UserError(f"{start} lies in output_dir, and would be replaced. Set another output_dir.")
-    other = resuming.run_of(config.checkpoint.resume_from)
     resumed = other.record() if other else earlier
     model_setup.train_untrained_rows(adapted, train, resumed["run"] if resumed else None)
     summaries.describe_parameters(adapted.model)
@@ -73,15 +75,15 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
             return folder
 
         # Load the weights, and only then clear away the work that came after that checkpoint. Train.
-        divergence = Divergence(stream, list(train), adapted.base.tokenizer)
+        constant = phases.plan_constant(config, adapted, train, stream, history)
+        divergence = Divergence(stream, (constant or stream).rows, list(train), adapted.base.tokenizer)
         if not has_ended or not history.is_scored:
             if rescores := history.set_scoring(scoring):
                 terminal.warn(
                     "The validation data or its decoding changed, so the earlier scores no longer rank."
                 )
             evaluator = data_setup.make_evaluator(config, adapted, validation)
-            settled, step = fitting.fit_here(config, adapted, stream.target_length)
-            stream.train = settled.train
+            remaining = phases.make_phases(config, adapted.model, stream, constant, history.step)
             current, frozen = _starting_state(config, adapted, source), adapted.load_frozen()
             saved = hosts.on_first(
                 lambda: resuming.prepare_folder(folder, record, source, history, rescores=rescores)
@@ -90,7 +92,9 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
             trackers.start()
             Loop(
                 model=adapted.model,
-                step=step,
+                phases=remaining,
+                marker=marker,
+                thaw=config.adapter.thaw,
                 frozen=frozen,
                 stream=stream,
                 evaluator=evaluator,
@@ -105,6 +109,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
                 started=started,
             ).run(current)
             del current, frozen
+            remaining.clear()
         divergence.check_end(history)
 
         # Export the best checkpoint. results.json comes last, and marks the run as complete.
@@ -139,6 +144,7 @@ def _make_record(config: Config, adapted: AdaptedModel, train: Splits) -> Record
         "chat_template": base.changed_template(chat.template if chat else None),
         "tokenizer": base.amendments.tokenizer,
         "vocabulary": base.amendments.vocabulary,
+        "marker": list(adapted.adapter.marker.tokens) if adapted.adapter.marker else [],
         "trained_rows": list(adapted.adapter.base_tokens),
     }
     return loading.to_json(config) | {"run": run}
@@ -174,7 +180,7 @@ def _finish(
     hosts.on_first(lambda: checkpoints.prune(folder.checkpoints, history, config.checkpoint))
     step = hosts.on_first(lambda: history.best(checkpoints.saved_steps(folder.checkpoints)))
     _, tuned = model_setup.read_checkpoint(adapted, folder, str(step))
-    drift = export_merged(tuned, folder.export) if adapted.adapter.can_merge else None
+    drift = None if tuned.adapter.why_unmergeable else export_merged(tuned, folder.export)
     if adapted.adapter.peft_type:
         export_adapter(tuned, folder.adapter)
     write_report(folder, step, {name: task.report_layout for name, task in config.tasks.items()})
@@ -189,6 +195,8 @@ def _finish(
     terminal.say(f"Took {seconds:.0f} s, training on {speed:.1f} examples/s.")
     if drift:
         terminal.say(f"model:    {folder.export}  (read back and checked; {drift})")
+    else:
+        terminal.say(tuned.adapter.why_unmergeable)
     if adapted.adapter.peft_type:
         terminal.say(f"adapter:  {folder.adapter}")
     terminal.say(f"scores:   {folder.results}")

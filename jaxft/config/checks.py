@@ -50,6 +50,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         if value is None or (isinstance(value, Flag) and value in ("None", "null", "")):
             return None
         return _convert(name, value, next(member for member in members if member is not type(None)))
+    if origin in (types.UnionType, typing.Union) and members[1:] == (Literal["auto"],):
+        return "auto" if value == "auto" else _convert(name, value, members[0])
     if origin is Literal:
         value = "" if value is None and "" in members else value
         require_choice(name, value, *members)

@@ -76,6 +76,14 @@ class AdapterConfig:
     prefix_length: int = key(20, "Tokens in a tuned prefix.", minimum=1)
     prefix_hidden: int = key(0, "The width of an MLP that the prefix is trained through. 0: none.", minimum=0)
     load_from: str = key("", "A PEFT folder or a run to start from. Its kind and shape are used.")
+    starts_at: str = key(
+        "",
+        "LoRA acts only from the last occurrence of this text in the prompt, so all before it is computed "
+        "once. `auto`: the task's own text.",
+    )
+    thaw: float = key(
+        0.0, "For this last share of the steps LoRA acts everywhere, so that it merges.", minimum=0, below=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +92,11 @@ class DataConfig:
     packing: Literal["tree", "flat", "none"] = key(
         "tree", "Fill rows and share prefixes, fill rows only, or give each example a row."
     )
-    max_examples_per_tree: int = key(8, "How many examples may share one copy of a prefix.", minimum=1)
+    max_examples_per_tree: int | Literal["auto"] = key(
+        8,
+        "How many examples may share one copy of a prefix. `auto`: as many as leave 8 trees in a step.",
+        minimum=1,
+    )
     shuffle: bool = key(True, "Shuffle each epoch. False keeps the task's order.")
     temperature: float = key(1.0, "Mixes tasks: from 1, by their sizes, towards equal shares.", minimum=1)
 
@@ -110,6 +122,12 @@ class TrainConfig:
         None,
         "Parts that a step is computed in, to save memory. Unset: the fastest number that fits.",
         minimum=1,
+    )
+    prefix_memory: float | None = key(
+        None,
+        "GiB on each device for the prefixes of `adapter.starts_at`. "
+        "Unset: a quarter of what the weights leave.",
+        minimum=0,
     )
     log_every: int = key(1, "Steps between training lines in `metrics.jsonl`.", minimum=1)
 

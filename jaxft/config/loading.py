@@ -120,6 +120,8 @@ def job_hash(config: Config) -> str:
     for name, task in config.tasks.items():
         defaults |= flatten(field_defaults(type(task)), f"tasks.{name}.")
     chosen = {name: value for name, value in job_keys(to_json(config)).items() if value != defaults.get(name)}
+    if config.data.max_examples_per_tree == "auto":  # It goes on with whatever size the run began with.
+        del chosen["data.max_examples_per_tree"]
     return cache.digest(chosen)[:8]
 
 

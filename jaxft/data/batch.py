@@ -2,7 +2,7 @@
 
 Axes, everywhere in jaxft: R rows, T tokens in a row, Q queries, K keys, H query heads, G key-value
 heads, D the size of a head, E the model's width, V the vocabulary, L layers, S decoding slots,
-P tokens in a tuned prefix.
+P tokens in a tuned prefix, C keys that were computed before a row.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +22,9 @@ class Batch(NamedTuple):
 
     A token is the target of at most one entry, so T entries always suffice. Used entries come first.
     For T5, whose decoder runs over that list, it is cut to what the rows need.
+
+    A token on which an activated adapter is off is written `~id`, which is negative. So it differs from the
+    same token with the adapter on, and no tree shares the two.
     """
 
     tokens: Any  # [R, T]

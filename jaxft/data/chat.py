@@ -72,6 +72,16 @@ class ChatFormat:
     def call_terminator(self) -> int:
         return self._writer(self.rewriting).call_terminator
 
+    def user_opening(self) -> str:
+        """What the template writes before every turn of the user's."""
+        asked = [{"role": "user", "content": f"jaxftmark{number}x"} for number in range(2)]
+        text = self._writer(self.rewriting).prompt([asked[0], PROBE_ANSWER, asked[1]], (), thinks=False)
+        first, second = (text.partition(turn["content"])[0][::-1] for turn in asked)
+        alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        opening = "".join(letter for letter, _ in alike)[::-1]
+        # A first turn need not follow another, so the end of that one is no part of it.
+        return opening.rpartition(self.tokenizer.convert_ids_to_tokens(self.terminator))[2].strip()
+
     def prompts(
         self, conversations: Sequence[Messages], tools: Sequence[Tools] | None = None
     ) -> list[list[int]]:

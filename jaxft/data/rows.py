@@ -34,9 +34,8 @@ class Packing:
     @classmethod
     def of(cls, config: DataConfig, row_length: int, *, can_share: bool = True) -> "Packing":
         shares = can_share and config.packing == "tree"
-        return cls(
-            row_length, config.max_examples_per_tree if shares else 1, 1 if config.packing == "none" else None
-        )
+        size = row_length if config.max_examples_per_tree == "auto" else config.max_examples_per_tree
+        return cls(row_length, size if shares else 1, 1 if config.packing == "none" else None)
 
 
 class Planner:
@@ -119,6 +118,8 @@ class _OpenRow:
         return True
 
 
+_TREES_IN_A_STEP = 8  # docs/performance.md has what fewer cost in quality.
+_MOST_SAMPLED = 20_000
 _SORT_CHUNK = 128
 # A group stands alone only if that saves this much more than staying with its relatives would.
 _MARGIN = 1.1
@@ -162,6 +163,19 @@ def sharing_groups(sequences: Sequence[TokenSequence], tree_size: int) -> list[l
         else:
             path[-1][1].extend(pool)
     return [group for group in (*groups, path[0][1]) if group]
+
+
+def choose_tree_size(sequences: Sequence[TokenSequence], row_length: int, rows: int) -> int:
+    """The largest trees of which a step of `rows` rows still holds `_TREES_IN_A_STEP`, on average.
+
+    With fewer different prefixes than that, it holds a tree for each.
+    """
+    sample = [sequences[index] for index in range(0, len(sequences), 1 + len(sequences) // _MOST_SAMPLED)]
+    groups = [[sample[index].ids for index in group] for group in sharing_groups(sample, row_length)]
+    shared = sum(len(group) * min(common_prefix(group[0], ids) for ids in group) for group in groups)
+    own = max(sum(len(ids) for ids, _ in sample) - shared, len(sample))
+    room = row_length * rows / max(min(_TREES_IN_A_STEP, len(groups)), rows)
+    return max(int((room * len(sample) - shared) / own), 1)
 
 
 def _sorted_indices(sequences: Sequence[TokenSequence]) -> list[int]:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ from jaxft.data.rows import Packing, Planner, Row
 from jaxft.errors import UserError
 
 
+class Span(NamedTuple):
+    """The tokens of a row that follow one constant prefix."""
+
+    prefix: int
+    first: int
+    until: int
+
+
 @dataclasses.dataclass(frozen=True)
 class StepData:
     batch: Batch
@@ -25,6 +34,8 @@ class StepData:
     """How many the step's examples hold, counted as if they shared nothing."""
     whole_batch: Callable[[], Batch]
     """Gives `batch` with the other hosts' rows filled in too."""
+    spans: Sequence[Sequence[Span]] = ()
+    """Those of each row, in a step over constant prefixes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +64,14 @@ class Stream:
         self.sequences, self.packing, self.train, self.seed = sequences, packing, train, seed
         self.mixture = mixture or Mixture([len(sequences)], [len(sequences)])
         self.epochs: list[list[Row]] = []
-        self._first_steps = [0]
+        self.first_steps = [0]
         planners: dict[bytes, Planner] = {}
-        while self._first_steps[-1] < train.steps if train.steps else len(self.epochs) < train.epochs:
+        while self.first_steps[-1] < train.steps if train.steps else len(self.epochs) < train.epochs:
             self.epochs.append(self._plan(len(self.epochs), planners))
-            self._first_steps.append(
-                self._first_steps[-1] + math.ceil(len(self.epochs[-1]) / train.rows_per_step)
+            self.first_steps.append(
+                self.first_steps[-1] + math.ceil(len(self.epochs[-1]) / train.rows_per_step)
             )
-        self.steps = train.steps or self._first_steps[-1]
+        self.steps = train.steps or self.first_steps[-1]
         self.target_length = target_length(sequences, itertools.chain(*self.epochs), packing)
 
     def _plan(self, epoch: int, planners: dict[bytes, Planner]) -> list[Row]:
@@ -85,8 +96,8 @@ class Stream:
 
     def rows(self, done: int) -> list[Row]:
         """The rows of the step that follows `done` steps."""
-        epoch = bisect.bisect_right(self._first_steps, done) - 1
-        first = (done - self._first_steps[epoch]) * self.train.rows_per_step
+        epoch = bisect.bisect_right(self.first_steps, done) - 1
+        first = (done - self.first_steps[epoch]) * self.train.rows_per_step
         return self.epochs[epoch][first : first + self.train.rows_per_step]
 
     def step_data(self, done: int, row_shards: int, own: Container[int] | None = None) -> StepData:
@@ -110,18 +121,17 @@ class Stream:
             lambda: parts if needed == rows else self.step_data(done, row_shards).batch,
         )
 
-    def iterate(self, done: int, row_shards: int, own: Container[int] | None = None) -> Iterator[StepData]:
-        """The remaining steps, packed ahead of time on another thread.
 
-        Grain only prefetches. Its packers cannot share prefixes, and its saved position does not restore
-        under another number of hosts, whereas a step's number does.
-        """
-        import grain  # Here, so that the step can be built on machines that lack it.
+def prefetched(step_data: Callable[[int], StepData], steps: range) -> Iterator[StepData]:
+    """The data of these steps, packed ahead of time on another thread.
 
-        steps = grain.MapDataset.range(done, self.steps).map(
-            lambda step: self.step_data(step, row_shards, own)
-        )
-        return iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
+    Grain only prefetches. Its packers cannot share prefixes, and its saved position does not restore
+    under another number of hosts, whereas a step's number does.
+    """
+    import grain  # Here, so that the step can be built on machines that lack it.
+
+    data = grain.MapDataset.range(steps.start, steps.stop).map(step_data)
+    return iter(data.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
 
 
 def padded_rows(train: TrainConfig, row_shards: int) -> int:

@@ -1,31 +1,35 @@
-"""Batched decoding. Prompts are packed as in training, so a shared prefix is computed once."""
+"""Batched decoding. A shared prefix is computed once, and a finished answer's slot is refilled at once."""
 
 import abc
 import dataclasses
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxft.data.batch import Batch
-from jaxft.data.corpus import TokenSequence
-from jaxft.data.pack import empty_batch, pack, plan_once
-from jaxft.data.rows import Packing, Row
+from jaxft.data.rows import Packing, sort_key
+from jaxft.decoding.lane import Lane
 from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
-from jaxft.decoding.slots import Cache, DecodeLoop, Slots
+from jaxft.decoding.slots import POOL_BLOCK, Cache, Slots, TokenLoop
 from jaxft.devices import sharding
 from jaxft.models.base import Weights
+from jaxft.models.earlier import Chunk, chunk_length, token_bytes
 
 Prompts = Sequence[Sequence[int]]
 Answers = list[list[list[int]]]  # Token ids, by prompt and then by sample
 Advance = Callable[[int], Any]  # Reports that this many more prompts are answered
 
-_MOST_PROMPTS = 64
-_MOST_SLOTS = 128
+# A CPU's step takes time for each slot. An accelerator's waits for the weights.
+_MOST_SLOTS = {"cpu": 32, "gpu": 128, "tpu": 128}
+_FEWEST_SLOTS = 4
+# The pool holds the longest prompt, and this many more tokens for each slot.
+_PLACES_FOR_A_SLOT = 128
+_BYTES_FOR_SLOTS = 3 * 2**30
 
 
 def ignore(count: int) -> None:
@@ -38,6 +42,7 @@ class BaseGenerator(abc.ABC):
 
     model: Any
     packing: Packing
+    """Its `row_length` is the longest prompt to expect. With a `tree_size` of 1, prompts share nothing."""
     max_new_tokens: int
     stop_tokens: Sequence[int]
     sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
@@ -45,6 +50,20 @@ class BaseGenerator(abc.ABC):
 
     def __post_init__(self) -> None:
         self._residence = Residence(self.model)
+        self._calls = 0
+
+    def rewind(self) -> None:
+        """Makes the next call draw the noise of the first. Otherwise no call repeats another's."""
+        self._calls = 0
+
+    def _noise(self, prompts: Prompts) -> list[int]:
+        """The number that keys each prompt's draws in a new call. One that comes twice gets two."""
+        seen, numbers = Counter[int](), []
+        for ids in prompts:
+            numbers.append(prompt_number(ids, self._calls, seen[number := prompt_number(ids)]))
+            seen[number] += 1
+        self._calls += 1
+        return numbers
 
     def __call__(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
@@ -59,25 +78,55 @@ class BaseGenerator(abc.ABC):
         """Generates each prompt's answers, without stop tokens. `prefix` is the index of a tuned prefix."""
 
     @abc.abstractmethod
-    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
-        """The program with the most memory that `sample` would run. `weights` may be shapes."""
+    def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
+        """The programs that `sample` would run. `weights` may be shapes."""
 
     def _until_stop(self, ids: Sequence[int]) -> list[int]:
         return list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
 
 
 class Generator(BaseGenerator):
-    """Generates with a decoder-only model. All samples of a prompt go on from one prefill."""
+    """Generates with a decoder-only model. Its programs' shapes do not depend on the prompts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._decode_rows = jax.jit(self._decode, out_shardings=sharding.replicated(self.model.runtime.mesh))
+        self._mesh = self.model.runtime.mesh
+        self._rows = sharding.shard_count(self._mesh, "row")
+        self._prepare(self.packing.row_length)
+
+    def _prepare(self, longest: int) -> None:
+        model, self._longest = self.model, longest
+        self._keys = longest + model.prefix_length
+        self._chunk = chunk_length(model.runtime, self._keys)
+        for_a_slot = (self.max_new_tokens + _PLACES_FOR_A_SLOT) * token_bytes(model.spec, model.runtime)
+        fitting = max(_BYTES_FOR_SLOTS * self._mesh.size // self._rows // for_a_slot, _FEWEST_SLOTS)
+        self._slots = min(_MOST_SLOTS[sharding.platform(self._mesh)], 1 << (fitting.bit_length() - 1))
+        places = self._keys + self._chunk + self._slots * _PLACES_FOR_A_SLOT
+        self._places = places + -places % POOL_BLOCK
+        self._cache = cache = Cache.abstract(model, self._places, self._slots, self.max_new_tokens)
+        placed = jax.tree.map(lambda like: like.sharding, cache)
+
+        def start(weights: Weights, prefix: jax.Array) -> Cache:
+            return cache.started(model.bind(weights), prefix)
+
+        def prefill(weights: Weights, cache: Cache, chunk: Chunk) -> Cache:
+            return cache.prefilled(model.bind(weights), chunk)
+
+        def decode(weights: Weights, cache: Cache, slots: Slots, sees: jax.Array) -> tuple[Slots, Cache]:
+            loop = TokenLoop(model.bind(weights), self.sampling, self.stop_tokens, sees)
+            return loop.until_one_ends(slots, cache)
+
+        self._start = jax.jit(start, out_shardings=placed)
+        self._prefill = jax.jit(prefill, donate_argnums=1, out_shardings=placed)
+        self._decode = jax.jit(
+            decode, donate_argnums=1, out_shardings=(sharding.replicated(self._mesh), placed)
+        )
 
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> Answers:
-        weights = self._residence.place(weights)
-        answers, rope = self._continue(weights, prompts, advance, prefix), self.model.spec.rope
+        weights, rope = self._residence.place(weights), self.model.spec.rope
+        answers = self._continue(weights, prompts, advance, prefix)
         if not rope.restarts_decoding:
             return answers
         kept = [rope.original_length + 1 - self.model.prefix_length - len(prompt) for prompt in prompts]
@@ -87,71 +136,74 @@ class Generator(BaseGenerator):
             for number, answer in enumerate(answers[index])
             if 0 < count <= len(answer)
         ]
-        longer = [[*prompts[index], *answers[index][number][: kept[index]]] for index, number in again]
+        longer = [_extended(prompts[index], answers[index][number][: kept[index]]) for index, number in again]
         for (index, number), rest in zip(again, self._continue(weights, longer, ignore, prefix), strict=True):
             joined = answers[index][number][: kept[index]] + rest[number]
             answers[index][number] = joined[: self.max_new_tokens]
         return answers
 
-    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
-        mesh, (_, _, length, most) = self.model.runtime.mesh, self._plan(prompts)
-        at_once = sharding.shard_count(mesh, "row")
-        inputs = empty_batch(length, at_once), *np.zeros((2, at_once, most), np.int32)
-        return self._decode_rows.lower(weights, *sharding.abstract_rows(inputs, mesh))
+    def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
+        chunk, *slots = sharding.abstract_rows((self._empty_chunk(), *self._empty_slots()), self._mesh)
+        return [
+            self._prefill.lower(weights, self._cache, chunk),
+            self._decode.lower(weights, self._cache, *slots),
+        ]
 
-    def _plan(self, prompts: Prompts) -> tuple[list[TokenSequence], list[Row], int, int]:
-        """The prompts as sequences, their rows, the rows' length, and the most prompts in a row."""
-        longest = max(map(len, prompts), default=0)
-        by_length = self.model.spec.rope.depends_on_length(longest + self.model.prefix_length)
-        tree_size = 1 if by_length else min(self.packing.tree_size, _MOST_PROMPTS)
-        packing = Packing(max(self.packing.row_length, longest), tree_size, _MOST_PROMPTS)
-        sequences = [TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)) for ids in prompts]
-        rows, length = plan_once(sequences, packing)
-        return sequences, rows, length, max((sum(map(len, row)) for row in rows), default=0)
+    def _empty_chunk(self) -> Chunk:
+        return Chunk.empty(self._rows, self._chunk, self._keys, self._places)
+
+    def _empty_slots(self) -> tuple[Slots, np.ndarray]:
+        """With the keys that each sees."""
+        shape = self._rows, self._slots
+        return Slots.empty(*shape, self.max_new_tokens), np.zeros((*shape, self._places), bool)
+
+    def _lanes(self, prompts: Prompts) -> list[Lane]:
+        """One for each row of devices. Sorted prompts are dealt in runs, so few prefixes fall into two."""
+        longest, root = max(map(len, prompts)), self.model.prefix_length
+        if longest > self._longest:
+            self._prepare(longest)
+        numbered = [(number, np.array(ids, np.int32)) for number, ids in enumerate(prompts)]
+        numbered.sort(key=lambda each: sort_key(each[1][:-1]))
+        shares = self.packing.tree_size > 1 and not self.model.spec.rope.depends_on_length(longest + root)
+        lane = functools.partial(
+            Lane,
+            samples=self.sampling.samples,
+            slots=self._slots,
+            places=self._places,
+            root=root,
+            shares=shares,
+        )
+        return [lane([numbered[n] for n in run]) for run in np.array_split(range(len(prompts)), self._rows)]
 
     def _continue(self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int) -> Answers:
-        mesh, (sequences, rows, length, most) = self.model.runtime.mesh, self._plan(prompts)
-        at_once = sharding.shard_count(mesh, "row")
-        answers: Answers = [[] for _ in prompts]
-        for first in range(0, len(rows), at_once):
-            batch, ends = pack(sequences, rows[first : first + at_once], length, at_once)
-            batch.prefix_index[:] = prefix
-            last_tokens, numbers = np.full((2, at_once, most), -1, np.int32)
-            for place, row in enumerate(ends):
-                last_tokens[place, : len(row)] = list(row.values())
-                numbers[place, : len(row)] = [prompt_number(prompts[index]) for index in row]
-            tokens = self._decode_rows(weights, *sharding.place_rows((batch, last_tokens, numbers), mesh))
-            for row, generated in zip(ends, np.asarray(tokens).tolist(), strict=False):
-                for index, samples in zip(row, generated, strict=False):
-                    answers[index] = [self._until_stop(ids) for ids in samples]
-                advance(len(row))
-        return answers
+        if not prompts:
+            return []
+        lanes, noise = self._lanes(prompts), self._noise(prompts)
+        cache, (slots, sees) = self._start(weights, np.int32(prefix)), self._empty_slots()
+        found: list[dict[int, list[int]]] = [{} for _ in prompts]
+        while True:
+            while any(lane.is_short(self._chunk) for lane in lanes):
+                chunk = self._empty_chunk()
+                for row, lane in enumerate(lanes):
+                    if lane.can_prefill(self._chunk):
+                        lane.prefill(chunk, row)
+                cache = self._prefill(weights, cache, sharding.place_rows(chunk, self._mesh))
+            for row, lane in enumerate(lanes):
+                for slot, (number, sample, path) in lane.admit():
+                    values = True, prompts[number][-1], len(path), noise[number], sample, 0, 0
+                    for array, value in zip(slots, values, strict=True):
+                        array[row, slot] = value
+                    sees[row, slot], sees[row, slot, path] = False, True
+            if not (was_busy := slots.is_busy).any():
+                return [[samples[number] for number in sorted(samples)] for samples in found]
+            slots, cache = self._decode(weights, cache, *sharding.place_rows((slots, sees), self._mesh))
+            slots = Slots._make(map(np.array, jax.device_get(slots)))
+            for row, slot in np.argwhere(was_busy & ~slots.is_busy):
+                number, sample, _ = lanes[row].release(slot)
+                found[number][sample] = self._until_stop(slots.answer[row, slot].tolist())
+                if len(found[number]) == self.sampling.samples:
+                    advance(1)
 
-    def _decode(
-        self, weights: Weights, batch: Batch, last_tokens: jax.Array, numbers: jax.Array
-    ) -> jax.Array:
-        """Generates tokens [R, prompts, samples, N].
 
-        `last_tokens` [R, prompts] has the index of each prompt's last token, or -1 for no prompt.
-        """
-        model, limit, count = self.model.bind(weights), self.max_new_tokens, self.sampling.samples
-        hidden, prompts = model(batch.tokens, batch.positions, batch.visible_until, None, batch.prefix_index)
-        mask = model.mask(batch.positions, batch.visible_until)
-        loop = DecodeLoop(model, mask, self.sampling, self.stop_tokens)
-        # Samples are decoded side by side as far as the slots allow, and then in turns.
-        rows, most = last_tokens.shape
-        divisors = (n for n in range(1, count + 1) if count % n == 0)
-        together = max(n for n in divisors if n == 1 or n * most <= _MOST_SLOTS)
-        last_tokens, numbers = (jnp.repeat(array, together, axis=1) for array in (last_tokens, numbers))
-        unused, last_tokens = last_tokens < 0, jnp.maximum(last_tokens, 0)
-        last_states = jnp.take_along_axis(hidden, last_tokens[:, :, None], axis=1)
-
-        def one_turn(turn: jax.Array) -> jax.Array:
-            samples = jnp.broadcast_to(turn * together + jnp.arange(most * together) % together, unused.shape)
-            tokens = jnp.zeros((*unused.shape, limit), jnp.int32)
-            slots = Slots(last_tokens + model.prefix_length, numbers, samples, unused, tokens)
-            cache = Cache.after_prefill(prompts, most * together, limit, model.runtime.mesh)
-            return loop.finish(jnp.int32(0), loop.choose(slots, last_states, 0), cache)
-
-        turns = jax.lax.map(one_turn, jnp.arange(count // together)).reshape(-1, rows, most, together, limit)
-        return turns.transpose(1, 2, 0, 3, 4).reshape(rows, most, count, limit)
+def _extended(prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
+    return [*prompt, *(~token if prompt[-1] < 0 else token for token in answer)]

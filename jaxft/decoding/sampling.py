@@ -30,19 +30,19 @@ class Sampling:
 
         def draw(logits: jax.Array, *numbers: jax.Array) -> jax.Array:
             key = jax.random.key(self.seed)
-            for number in (*numbers, step):
+            for number in numbers:
                 key = jax.random.fold_in(key, number)
             return jax.random.categorical(key, logits).astype(jnp.int32)
 
         logits = logits / self.temperature
         if self.top_p < 1:
             logits = jnp.where(nucleus(jax.nn.softmax(logits), self.top_p), logits, -jnp.inf)
-        return jax.vmap(jax.vmap(draw))(logits, prompts, samples)
+        return jax.vmap(jax.vmap(draw))(logits, prompts, samples, jnp.broadcast_to(step, samples.shape))
 
 
-def prompt_number(ids: Sequence[int]) -> int:
-    """A hash of the prompt that fits an int32, to key its random draws."""
-    return zlib.crc32(np.asarray(ids, "<i4").tobytes()) >> 1
+def prompt_number(ids: Sequence[int], *repeats: int) -> int:
+    """A hash of the prompt that fits an int32, to key its random draws. `repeats` other than 0 change it."""
+    return zlib.crc32(np.asarray([*ids, *(repeats if any(repeats) else ())], "<i4").tobytes()) >> 1
 
 
 def nucleus(probabilities: jax.Array, mass: float) -> jax.Array:

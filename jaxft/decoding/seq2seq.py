@@ -1,19 +1,19 @@
 """Generation for T5: greedy, sampled or by beam search. Beams and samples share one encoded source."""
 
-from collections.abc import Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxft.decoding.beams import Beams
 from jaxft.decoding.generator import Advance, Answers, BaseGenerator, Prompts, ignore
-from jaxft.decoding.sampling import prompt_number
 from jaxft.devices import sharding
 from jaxft.models.base import Weights
 from jaxft.models.t5 import T5, Layer, attend_densely, masked
 
 _SOURCES_ON_A_DEVICE = 8
+_SHORTEST_ROW = 64
 
 
 class Seq2SeqGenerator(BaseGenerator):
@@ -22,61 +22,74 @@ class Seq2SeqGenerator(BaseGenerator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.slots = max(self.beams, self.sampling.samples)
-        self._start = jax.jit(self._encode)
-        replicated = sharding.replicated(self.model.runtime.mesh)
-        self._next = jax.jit(self._step, donate_argnums=2, out_shardings=(replicated, None))
+        self._mesh, self._length = self.model.runtime.mesh, _SHORTEST_ROW
+        self._rows = sharding.shard_count(self._mesh, "row") * _SOURCES_ON_A_DEVICE
+        self._decode = jax.jit(self._answer, out_shardings=sharding.replicated(self._mesh))
 
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> Answers:
-        weights = self._residence.place(weights)
-        mesh, (rows, length), answers = self.model.runtime.mesh, self._shape(prompts), []
-        for first in range(0, len(prompts), rows):
-            some = prompts[first : first + rows]
-            tokens, is_source = np.zeros((2, rows, length), np.int32)
-            numbers = np.zeros((rows, self.slots), np.int32)
+        weights, noise, answers = self._residence.place(weights), self._noise(prompts), []
+        for first in range(0, len(prompts), self._rows):
+            some, inputs = prompts[first : first + self._rows], self._empty_inputs(prompts)
+            tokens, is_source, prefixes, numbers = inputs
             for row, ids in enumerate(some):
-                tokens[row, : len(ids)], is_source[row, : len(ids)], numbers[row] = ids, 1, prompt_number(ids)
-            inputs = sharding.place_rows((tokens, is_source, np.full(rows, prefix, np.int32)), mesh)
-            source, cache = self._start(weights, *inputs)
-            answers += self._answer(weights, source, cache, numbers, len(some))
+                tokens[row, : len(ids)], is_source[row, : len(ids)] = ids, 1
+                prefixes[row], numbers[row] = prefix, noise[first + row]
+            found = self._decode(weights, *sharding.place_rows(inputs, self._mesh))
+            answers += np.asarray(found)[: len(some)].tolist()
             advance(len(some))
         return [[self._until_stop(ids) for ids in samples] for samples in answers]
 
-    def lower(self, weights: Weights, prompts: Prompts) -> jax.stages.Lowered:
-        shape = self._shape(prompts)
-        inputs = *np.zeros((2, *shape), np.int32), np.zeros(shape[0], np.int32)
-        return self._start.lower(weights, *sharding.abstract_rows(inputs, self.model.runtime.mesh))
+    def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
+        return [self._decode.lower(weights, *sharding.abstract_rows(self._empty_inputs(prompts), self._mesh))]
 
-    def _shape(self, prompts: Prompts) -> tuple[int, int]:
-        """The rows that are decoded together, and their length."""
-        shards, longest = (
-            sharding.shard_count(self.model.runtime.mesh, "row"),
-            max(map(len, prompts), default=0),
-        )
-        return shards * min(_SOURCES_ON_A_DEVICE, -(-len(prompts) // shards) or 1), longest + -longest % 64
+    def _empty_inputs(self, prompts: Prompts) -> tuple[np.ndarray, ...]:
+        """Those of `_answer`. Rows only ever grow, so only a longer prompt than any before compiles again."""
+        longest = max(map(len, prompts))
+        self._length = max(self._length, longest + -longest % _SHORTEST_ROW)
+        shapes = (self._length,), (self._length,), (), (self.slots,)
+        return tuple(np.zeros((self._rows, *shape), np.int32) for shape in shapes)
 
-    def _answer(self, weights: Weights, source: Any, cache: Any, numbers: np.ndarray, count: int) -> Answers:
-        """Decodes the answers of the first `count` rows. `numbers` [R, S] has each slot's `prompt_number`."""
-        last = np.full_like(numbers, self.model.spec.start_token)
-        parents = np.indices(numbers.shape, np.int32)[1]
-        searches = [Beams(self.beams, self.stop_tokens, self.max_new_tokens) for _ in range(count)]
-        chosen, is_done = [], np.zeros((count, self.slots), bool)
-        for index in range(self.max_new_tokens):
-            inputs = sharding.place_rows((last.copy(), parents.copy(), numbers), self.model.runtime.mesh)
-            found, cache = self._next(weights, source, cache, *inputs, index)
+    def _answer(
+        self, weights: Weights, tokens: jax.Array, is_source: jax.Array, prefix: jax.Array, noise: jax.Array
+    ) -> jax.Array:
+        """The answers [R, samples, N] to sources [R, T]. `noise` [R, S] keys each slot's draws."""
+        (source, cache), limit = self._encode(weights, tokens, is_source, prefix), self.max_new_tokens
+        stops, is_empty = jnp.array(self.stop_tokens, int), is_source[:, 0] == 0
+        samples = jnp.indices(noise.shape, jnp.int32)[1]
+
+        def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            index, last, parents, cache, found, is_done = state
+            logits, cache = self._step(weights, source, cache, last, parents, index)
             if self.beams > 1:
-                for row, (search, *best) in enumerate(zip(searches, *jax.device_get(found), strict=False)):
-                    parents[row], last[row] = search.extend(*best)
-                    is_done[row] = search.is_done
-            else:
-                chosen.append(last := np.asarray(found))
-                is_done |= np.isin(last[:count], self.stop_tokens)
-            if is_done.all():
-                break
+                found, parents, last = jax.vmap(Beams.extend, (0, 0, None, None))(found, logits, stops, index)
+                return index + 1, last, parents, cache, found, found.is_done
+            last = self.sampling.choose(logits, noise, samples, index)
+            return (
+                index + 1,
+                last,
+                parents,
+                cache,
+                found.at[..., index].set(last),
+                is_done | jnp.isin(last, stops),
+            )
+
+        found: Any
         if self.beams > 1:
-            return [[search.best()] for search in searches]
-        return np.stack(chosen, 2)[:count].tolist()
+            found, is_done = jax.vmap(lambda empty: Beams.start(self.beams, limit, empty))(is_empty), is_empty
+        else:
+            found, is_done = jnp.zeros((*noise.shape, limit), jnp.int32), is_empty[:, None] & (samples >= 0)
+        start = (
+            jnp.int32(0),
+            jnp.full_like(noise, self.model.spec.start_token),
+            samples,
+            cache,
+            found,
+            is_done,
+        )
+        *_, found, _ = jax.lax.while_loop(lambda state: (state[0] < limit) & ~state[-1].all(), step, start)
+        return found.finished[:, :1] if self.beams > 1 else found
 
     def _encode(self, weights: Weights, tokens: jax.Array, is_source: jax.Array, prefix: jax.Array) -> Any:
         """Encodes sources [R, T]. Gives what each layer reads of them, and a cache [L, R, S, P + N, H, D]."""
@@ -103,9 +116,8 @@ class Seq2SeqGenerator(BaseGenerator):
         cache: Any,
         last: jax.Array,
         parents: jax.Array,
-        numbers: jax.Array,
         index: jax.Array,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[jax.Array, Any]:
         model, (source, sees_source) = self.model.bind(weights), source
         position, positions = model.prefix_length + index, jnp.arange(cache[0].shape[3])[None]
         bias = masked(positions[None] <= position, model.decoder_bias(position[None, None], positions))
@@ -127,41 +139,4 @@ class Seq2SeqGenerator(BaseGenerator):
             return hidden, appended(own)
 
         hidden, cache = model.decode(last, layer, (source, cache))
-        logits = model.logits(hidden)
-        if self.beams > 1:  # Enough candidates that every beam can go on, whichever of them end.
-            found: Any = jax.lax.top_k(jax.nn.log_softmax(logits), self.beams + len(self.stop_tokens))
-        else:
-            found = self.sampling.choose(logits, numbers, jnp.indices(numbers.shape)[1], index)
-        return found, self._placed(cache)
-
-
-class Beams:
-    def __init__(self, count: int, stop_tokens: Container[int], limit: int) -> None:
-        self.count, self.stop_tokens, self.limit = count, stop_tokens, limit
-        self.running: list[list[int]] = [[] for _ in range(count)]
-        # All beams start alike, so only the first may be continued.
-        self.scores = np.where(np.arange(count) == 0, 0, -1e9).astype(np.float32)
-        self.finished: list[tuple[float, list[int]]] = []
-        self.is_done = False
-
-    def extend(self, log_probabilities: np.ndarray, tokens: np.ndarray) -> tuple[list[int], list[int]]:
-        """Takes one step, from each beam's likeliest tokens [beams, candidates]. Gives parents and tokens."""
-        totals, length = self.scores[:, None] + log_probabilities, len(self.running[0]) + 1
-        going_on: list[tuple[float, int, int]] = []
-        for rank, flat in enumerate(np.argsort(-totals, axis=None, kind="stable")):
-            parent, column = divmod(int(flat), totals.shape[1])
-            total, token = totals[parent, column], int(tokens[parent, column])
-            ends = token in self.stop_tokens
-            if (ends or length == self.limit) and rank < self.count and not self.is_done:
-                self.finished.append((total / length, [*self.running[parent], token]))
-            if not ends and len(going_on) < self.count:
-                going_on.append((total, parent, token))
-        self.finished = sorted(self.finished, key=lambda pair: -pair[0])[: self.count]
-        scores, parents, last = zip(*going_on, strict=True)
-        self.running = [[*self.running[parent], token] for parent, token in zip(parents, last, strict=True)]
-        self.scores = np.array(scores)
-        self.is_done |= len(self.finished) == self.count and scores[0] / length <= self.finished[-1][0]
-        return list(parents), list(last)
-
-    def best(self) -> list[int]:
-        return self.finished[0][1]
+        return model.logits(hidden), self._placed(cache)

@@ -1,6 +1,7 @@
-"""A decoder's token loop, and its cache of keys and values.
+"""A decoder's two programs, prefill and the token loop, and their cache of keys and values.
 
-A *slot* is one answer that is being written. All slots of a row read one copy of the row's packed prompts.
+A *slot* is one answer that is being written, of up to N tokens. All slots of a row read one pool of the
+prompts' keys, so a prefix that they share is held, and read, once.
 """
 
 import dataclasses
@@ -9,144 +10,187 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+import numpy as np
 
-from jaxft.attention.mask import Mask, sees, soft_capped
+from jaxft.attention.mask import block_lists, soft_capped
 from jaxft.attention.xla import MASKED
 from jaxft.decoding.sampling import Sampling
 from jaxft.devices import sharding
 from jaxft.models.block import KeysValues
 from jaxft.models.decoder import Decoder
+from jaxft.models.earlier import Chunk, Earlier
 
-# A CPU's step takes time for each slot, down to about half this many. An accelerator's waits for the weights.
-_FEWEST_TO_HALVE = 24
+POOL_BLOCK = 256
+"""A CPU reads only those blocks of the pool that a slot sees. An accelerator reads it whole."""
 _NO_WINDOW = 2**31 - 1
 
 
 class Cache(NamedTuple):
-    """The keys and values of the prompts and of each slot's own tokens, of which it may generate N."""
-
-    prompt_key: jax.Array  # [L, R, G, K, D]
-    prompt_value: jax.Array
-    own_key: jax.Array  # [L, R, G, S, N, D]
-    own_value: jax.Array
+    pool: Any  # Keys and values, [L, R, G, K, D] each
+    positions: Any  # [R, K]
+    own: Any  # Keys and values, [L, R, G, S, N, D] each: a ring, in which all slots write the same column
+    column: Any
 
     @classmethod
-    def after_prefill(cls, prompts: KeysValues, slots: int, new_tokens: int, mesh: Mesh) -> "Cache":
-        axes = None, "row", "heads", "token", None
-        key, value = (sharding.constrain(array.swapaxes(2, 3), mesh, *axes) for array in prompts)
-        empty = jnp.zeros((*key.shape[:3], slots, new_tokens, key.shape[-1]), key.dtype)
-        empty = sharding.constrain(empty, mesh, *axes, None)
-        return cls(key, value, empty, empty)
+    def abstract(cls, model: Decoder, places: int, slots: int, new_tokens: int) -> "Cache":
+        spec, mesh, dtype = model.spec, model.runtime.mesh, model.runtime.dtype
 
-    def of_slots(self, slots: jax.Array) -> "Cache":
-        """Keeps these slots [R, S] of each row."""
-        index = slots[None, :, None, :, None, None]
-        key, value = (jnp.take_along_axis(own, index, axis=3) for own in (self.own_key, self.own_value))
-        return self._replace(own_key=key, own_value=value)
+        def like(shape: tuple[int, ...], dtype: Any, *axes: str | None) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.sharding_for(mesh, shape, axes))
 
-    def appended(self, new: KeysValues, index: jax.Array) -> "Cache":
-        """Stores one token for each slot, [L, R, S, G, D]."""
-        key, value = (
-            jax.lax.dynamic_update_index_in_dim(own, array.swapaxes(2, 3), index, axis=4)
-            for own, array in zip((self.own_key, self.own_value), new, strict=True)
+        rows, axes = sharding.shard_count(mesh, "row"), (None, "row", "heads", "token", None)
+        pool = like((spec.layers, rows, spec.key_value_heads, places, spec.head_size), dtype, *axes)
+        own = like((*pool.shape[:3], slots, new_tokens, spec.head_size), dtype, *axes, None)
+        return cls(
+            (pool, pool), like((rows, places), jnp.int32, "row", None), (own, own), like((), jnp.int32)
         )
-        return self._replace(own_key=key, own_value=value)
 
+    def started(self, model: Decoder, prefix: jax.Array) -> "Cache":
+        """An empty cache of these shapes, with any tuned prefix in the pool's first places."""
+        cache = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self)
+        rows, count = len(cache.positions), model.prefix_length
+        if not count:
+            return cache
+        places = jnp.broadcast_to(jnp.arange(count), (rows, count))
+        return cache.with_prompts(places, places, model.prefix_keys_values(jnp.full(rows, prefix)))
 
-def attend_cached(
-    mask: Mask,
-    sees_prompt: jax.Array,
-    sees_own: jax.Array,
-    cache: Cache,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-) -> jax.Array:
-    """Attends from query [R, S, H, D] to one layer's cache and itself. It sees [R, S, K] and [N]."""
-    rows, slots, groups, size = key.shape
-    grouped = query.reshape(rows, slots, groups, -1, size).swapaxes(1, 2)
-    key, value = (array.swapaxes(1, 2)[:, :, :, None] for array in (key, value))
-    parts = (
-        ("rgkd", cache.prompt_key, cache.prompt_value, sees_prompt[:, None, :, None]),
-        ("rgskd", cache.own_key, cache.own_value, sees_own),
-        ("rgskd", key, value, True),
-    )
+    def prefilled(self, model: Decoder, chunk: Chunk) -> "Cache":
+        def read(half: jax.Array, layer: jax.Array, places: jax.Array) -> jax.Array:
+            return half[layer, :, places]
 
-    def dot(axes: str, first: jax.Array, second: jax.Array) -> jax.Array:
-        return jnp.einsum(axes, first, second, precision="highest", preferred_element_type=jnp.float32)
+        def of_layer(layer: jax.Array) -> Any:
+            return tuple(jax.vmap(read, (1, None, 0))(half, layer, chunk.reads.places) for half in self.pool)
 
-    def score(axes: str, keys: jax.Array) -> jax.Array:
-        return soft_capped(dot(f"rgshd,{axes}->rgshk", grouped, keys) * mask.scale_for(size), mask.soft_cap)
+        rows = chunk.tokens, chunk.positions, chunk.visible_until, chunk.lengths
+        _, own = model.after(Earlier(chunk.reads, of_layer), *rows)
+        return self.with_prompts(chunk.places, chunk.positions, own)
 
-    scores = [jnp.where(visible, score(axes, keys), MASKED) for axes, keys, _, visible in parts]
-    peak = jnp.stack([part.max(-1, keepdims=True) for part in scores]).max(0)
-    weights = [jnp.exp(part - peak) for part in scores]
-    output = sum(
-        dot(f"rgshk,{axes}->rgshd", part.astype(values.dtype), values)
-        for part, (axes, _, values, _) in zip(weights, parts, strict=True)
-    )
-    total = sum(part.sum(-1, keepdims=True) for part in weights)
-    return jnp.swapaxes(output / total, 1, 2).reshape(query.shape).astype(query.dtype)
+    def with_prompts(self, places: jax.Array, positions: jax.Array, new: KeysValues) -> "Cache":
+        """Stores keys and values [L, R, Q, G, D] at `places` [R, Q]."""
+
+        def write(half: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
+            return half.at[:, :, places].set(values.swapaxes(1, 2), mode="drop")
+
+        pool = jax.tree.map(
+            lambda half, own: jax.vmap(write, (1, 0, 1), 1)(half, places, own), self.pool, new
+        )
+        put = jax.vmap(lambda row, places, values: row.at[places].set(values, mode="drop"))
+        return self._replace(pool=pool, positions=put(self.positions, places, positions))
+
+    def appended(self, new: KeysValues) -> "Cache":
+        """Stores one token for each slot, [L, R, S, G, D]."""
+
+        def write(half: jax.Array, values: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_index_in_dim(half, values.swapaxes(2, 3), self.column, axis=4)
+
+        own = jax.tree.map(write, self.own, new)
+        return self._replace(own=own, column=(self.column + 1) % own[0].shape[4])
 
 
 class Slots(NamedTuple):
-    last_token: jax.Array  # [R, S]: the key index at which the prompt ends
-    prompt_number: jax.Array
-    sample: jax.Array
-    done: jax.Array
-    tokens: jax.Array  # [R, S, N]
+    is_busy: Any  # [R, S]
+    token: Any  # The next to run: at first the prompt's last
+    position: Any
+    noise: Any  # With `sample`, it keys the random draws.
+    sample: Any
+    count: Any  # Of the tokens written so far
+    answer: Any  # [R, S, N]
+
+    @classmethod
+    def empty(cls, rows: int, slots: int, new_tokens: int) -> "Slots":
+        numbers = np.zeros((5, rows, slots), np.int32)
+        return cls._make([numbers[0] > 0, *numbers, np.zeros((rows, slots, new_tokens), np.int32)])
 
 
 @dataclasses.dataclass(frozen=True)
-class DecodeLoop:
+class TokenLoop:
     model: Decoder
-    mask: Mask
     sampling: Sampling
     stop_tokens: Sequence[int]
+    sees: jax.Array  # [R, S, K]: the keys of each slot's prompt
 
-    def choose(self, slots: Slots, hidden: jax.Array, index: jax.Array | int) -> Slots:
-        chosen = self.sampling.choose(self.model.logits(hidden), slots.prompt_number, slots.sample, index)
-        done = slots.done | jnp.isin(chosen, jnp.array(self.stop_tokens, int))
-        return slots._replace(done=done, tokens=slots.tokens.at[:, :, index].set(chosen))
+    def until_one_ends(self, slots: Slots, cache: Cache) -> tuple[Slots, Cache]:
+        def goes_on(state: tuple[Slots, Cache]) -> jax.Array:
+            return (state[0].is_busy == slots.is_busy).all()
 
-    def finish(self, index: jax.Array, slots: Slots, cache: Cache) -> jax.Array:
-        """Decodes the tokens [R, S, N] after `index`. Once half the slots are done, the rest go on alone."""
-        rows, count, limit = slots.tokens.shape
-        halves = count >= _FEWEST_TO_HALVE and sharding.platform(self.model.runtime.mesh) == "cpu"
-        kept = -(-count // 2) if halves else 0
+        return jax.lax.while_loop(goes_on, lambda state: self._step(*state), (slots, cache))
 
-        def goes_on(state: tuple[Any, ...]) -> jax.Array:
-            return (state[0] < limit - 1) & ((~state[1].done).sum(1).max() > kept)
+    def _step(self, slots: Slots, cache: Cache) -> tuple[Slots, Cache]:
+        spec, limit = self.model.spec, slots.answer.shape[2]
+        windows = jnp.array([kind.window or _NO_WINDOW for kind in spec.layer_kinds])
+        hidden, new = self.model.run_layers(
+            slots.token,
+            slots.position,
+            slots.position + 1,
+            _CachedAttention(self.model, self.sees, slots, cache),
+            (jnp.arange(spec.layers), windows),
+        )
+        chosen = self.sampling.choose(self.model.logits(hidden), slots.noise, slots.sample, slots.count)
+        is_here = slots.is_busy[..., None] & (jnp.arange(limit) == slots.count[..., None])
+        ends = jnp.isin(chosen, jnp.array(self.stop_tokens, int)) | (slots.count + 1 == limit)
+        slots = slots._replace(
+            is_busy=slots.is_busy & ~ends,
+            token=jnp.where(slots.token < 0, ~chosen, chosen),  # An adapter that is off stays off.
+            position=slots.position + slots.is_busy,
+            count=slots.count + slots.is_busy,
+            answer=jnp.where(is_here, chosen[..., None], slots.answer),
+        )
+        return slots, cache.appended(new)
 
-        start = index, slots, cache
-        index, slots, cache = jax.lax.while_loop(goes_on, lambda state: self._step(*state), start)
-        if not kept:
-            return slots.tokens
-        order = jnp.argsort(slots.done, axis=1)[:, :kept]
-        places = jnp.arange(rows)[:, None], order
-        rest = self.finish(index, Slots._make(array[places] for array in slots), cache.of_slots(order))
-        return slots.tokens.at[places].set(rest)
 
-    def _step(self, index: jax.Array, slots: Slots, cache: Cache) -> tuple[jax.Array, Slots, Cache]:
-        mask, limit = self.mask, slots.tokens.shape[2]
-        positions = jnp.take_along_axis(mask.positions, slots.last_token, axis=1) + 1 + index
-        age = index - jnp.arange(limit)
+class _CachedAttention:
+    """Attends from each slot's query [R, S, H, D] to its prompt, its answer so far, and itself."""
 
-        def attend(sliced: tuple[Cache, jax.Array], *own: jax.Array) -> jax.Array:
-            layer_cache, window = sliced
-            # A generated token sees what its prompt's last token sees, but from a later position.
-            sees_prompt = sees(
-                slots.last_token[:, :, None],
-                positions[:, :, None],
-                jnp.arange(mask.positions.shape[1]),
-                mask.positions[:, None],
-                mask.visible_until[:, None],
-                window,
+    def __init__(self, model: Decoder, sees: jax.Array, slots: Slots, cache: Cache) -> None:
+        self.spec, self.slots, self.cache, mesh = model.spec, slots, cache, model.runtime.mesh
+        self.sees, limit = sees & slots.is_busy[..., None], slots.answer.shape[2]
+        self.age = (cache.column - jnp.arange(limit) - 1) % limit + 1
+        self.skips = sharding.platform(mesh) == "cpu" and sharding.shard_count(mesh, "token") == 1
+        self.blocks, self.live = block_lists(self.sees.any((0, 1)).reshape(-1, POOL_BLOCK).any(1))
+
+    def __call__(self, sliced: Any, query: jax.Array, *newest: jax.Array) -> jax.Array:
+        (layer, window), (rows, count, groups, size) = sliced, newest[0].shape
+        grouped = query.reshape(rows, count, groups, -1, size).swapaxes(1, 2)  # [R, G, S, H / G, D]
+        key, value = (array.swapaxes(1, 2)[:, :, :, None] for array in newest)
+        peak = self._scaled((grouped.astype(jnp.float32) * key).sum(-1, keepdims=True))
+        sums = jnp.broadcast_to(value.astype(jnp.float32), grouped.shape), peak, jnp.ones_like(peak)
+
+        def add(sums: Any, axes: str, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Any:
+            output, peak, total = sums
+            scores = self._scaled(_dot(f"rgshd,{axes}->rgshk", grouped, keys))
+            scores = jnp.where(visible[:, None, :, None], scores, MASKED)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            output = output * decay + _dot(f"rgshk,{axes}->rgshd", weights.astype(values.dtype), values)
+            return output, new_peak, total * decay + weights.sum(-1, keepdims=True)
+
+        def add_prompts(sums: Any, first: Any, length: int) -> Any:
+            keys, values = (
+                jax.lax.dynamic_slice(half, (layer, 0, 0, first, 0), (1, rows, groups, length, size))[0]
+                for half in self.cache.pool
             )
-            return attend_cached(mask, sees_prompt, (age > 0) & (age < window), layer_cache, *own)
+            sees, positions = (
+                jax.lax.dynamic_slice_in_dim(array, first, length, axis=-1)
+                for array in (self.sees, self.cache.positions)
+            )
+            is_near = self.slots.position[..., None] - positions[:, None] < window
+            return add(sums, "rgkd", keys, values, sees & is_near)
 
-        windows = jnp.array([kind.window or _NO_WINDOW for kind in self.model.spec.layer_kinds])
-        newest = slots.tokens[:, :, index]
-        hidden, new = self.model.run_layers(newest, positions, positions + 1, attend, (cache, windows))
-        return index + 1, self.choose(slots, hidden, index + 1), cache.appended(new, index)
+        def add_block(turn: jax.Array, sums: Any) -> Any:
+            return add_prompts(sums, self.blocks[turn] * POOL_BLOCK, POOL_BLOCK)
+
+        is_own = (self.age <= self.slots.count[..., None]) & (self.age < window)
+        sums = add(sums, "rgskd", self.cache.own[0][layer], self.cache.own[1][layer], is_own)
+        if self.skips:
+            output, _, total = jax.lax.fori_loop(0, self.live, add_block, sums)
+        else:
+            output, _, total = add_prompts(sums, 0, self.sees.shape[2])
+        return jnp.swapaxes(output / total, 1, 2).reshape(query.shape).astype(query.dtype)
+
+    def _scaled(self, products: jax.Array) -> jax.Array:
+        scale = self.spec.head_size**-0.5 if self.spec.attention_scale is None else self.spec.attention_scale
+        return soft_capped(products * scale, self.spec.attention_cap)
+
+
+def _dot(axes: str, first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, first, second, precision="highest", preferred_element_type=jnp.float32)

@@ -1,6 +1,7 @@
 """Held-out loss and perplexity, and scores of generated answers."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,12 @@ import numpy as np
 
 from jaxft.data.batch import Batch
 from jaxft.data.chat import ChatFormat
+from jaxft.data.corpus import TokenSequence
 from jaxft.data.encode import Split, Splits
+from jaxft.data.marker import Marked, Marker
 from jaxft.data.pack import empty_batch, pack, plan_once, target_length, trim_targets
 from jaxft.data.pairs import PairFormat
-from jaxft.data.rows import Packing
+from jaxft.data.rows import Packing, Row
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.devices import hosts, sharding
 from jaxft.errors import UserError, suggest
@@ -24,7 +27,7 @@ from jaxft.models.base import Model, Weights
 from jaxft.models.losses import target_losses
 from jaxft.runs.history import Scores
 from jaxft.system import storage, terminal
-from jaxft.tasks import Example, Task
+from jaxft.tasks import Task
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -44,16 +47,23 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._sums = jax.jit(self._by_position, out_shardings=sharding.replicated(self.model.runtime.mesh))
+        # A run scores the same data again and again.
+        self._rows, self._prompts = functools.cache(self._plan_rows), functools.cache(self._encode_prompts)
 
-    def __call__(self, weights: Weights, folder: storage.Place, label: str) -> Scores:
-        """Scores by `TASK/METRIC`. Predictions go to `folder/TASK-LABEL.*`."""
+    def __call__(
+        self, weights: Weights, folder: storage.Place, label: str, marker: Marker | None = None
+    ) -> Scores:
+        """Scores by `TASK/METRIC`. Predictions go to `folder/TASK-LABEL.*`.
+
+        With a `marker`, for which the splits were cut, the adapter acts only from there on.
+        """
         scores: Scores = {}
         for name, (task, split) in self.splits.items():
-            own = self._loss(weights, name, split) if split.is_scored else {}
+            own = self._loss(weights, name, bool(marker)) if split.is_scored else {}
             examples = split.conversations
             if _generates(task, split):
                 own.pop("perplexity", None)
-                verdicts = judge(name, task, examples, self._generate(weights, name, examples))
+                verdicts = judge(name, task, examples, self._generate(weights, name, marker))
                 if hosts.is_first():
                     write_predictions(folder, f"{name}-{label}", task, examples, verdicts)
                 own |= summarize(task, examples, verdicts)
@@ -63,28 +73,31 @@ class Evaluator:
         for mean in mean_names(list(scored.values())):
             metrics = {n: "loss" if mean == "mean/loss" else task.metrics[0] for n, task in scored.items()}
             scores[mean] = float(np.mean([scores[f"{name}/{metric}"] for name, metric in metrics.items()]))
-        return scores | self._retrieve_passkeys(weights)
+        return scores | self._retrieve_passkeys(weights, marker)
 
     def lower(self, weights: Weights, to_decode: Weights) -> Iterator[tuple[jax.stages.Lowered, bool]]:
         """The programs that scoring runs, and whether each decodes. Both kinds of weights may be shapes."""
         mesh = self.model.runtime.mesh
-        for task, split in self.splits.values():
+        for name, (task, split) in self.splits.items():
             if split.is_scored:
-                rows, length = plan_once(split.corpus(), self.packing)
-                targets = target_length(split.corpus(), rows, self.packing)
+                _, _, length, targets = self._rows(name, False)
                 batch = empty_batch(length, sharding.shard_count(mesh, "row"), targets)
                 yield self._sums.lower(weights, sharding.abstract_rows(batch, mesh)), False
-            if _generates(task, split):
-                prompts = [ids for ids in self._prompts(split.conversations) if len(ids) <= self.max_length]
-                yield from [(self.generator.lower(to_decode, prompts), True)] if prompts else []
-        if self.passkeys:
-            yield self.passkey_generator.lower(to_decode, [each.prompt for each in self.passkeys]), True
+            if _generates(task, split) and (prompts := [*self._prompts(name).values()]):
+                yield from ((each, True) for each in self.generator.lower(to_decode, prompts))
+        if prompts := [each.prompt for each in self.passkeys]:
+            yield from ((each, True) for each in self.passkey_generator.lower(to_decode, prompts))
 
-    def _loss(self, weights: Weights, name: str, split: Split) -> Scores:
-        corpus, mesh = split.corpus(), self.model.runtime.mesh
+    def _plan_rows(self, name: str, is_marked: bool) -> tuple[Sequence[TokenSequence], list[Row], int, int]:
+        """A task's sequences, their rows, the rows' length, and that of their list of targets."""
+        _, split = self.splits[name]
+        corpus = Marked([split]) if is_marked else split.corpus()
         rows, length = plan_once(corpus, self.packing)
+        return corpus, rows, length, target_length(corpus, rows, self.packing)
+
+    def _loss(self, weights: Weights, name: str, is_marked: bool) -> Scores:
+        (corpus, rows, length, targets), mesh = self._rows(name, is_marked), self.model.runtime.mesh
         at_once, own_shards = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
-        targets = target_length(corpus, rows, self.packing)
         sums = np.zeros((2, self.max_length + 1))
         with terminal.progress(f"{name}: loss", len(corpus)) as advance:
             for first in range(0, len(rows), at_once):
@@ -111,28 +124,33 @@ class Evaluator:
         values = jnp.stack([losses, batch.target_weight])
         return jnp.zeros((2, self.max_length + 1)).at[:, positions].add(values)
 
-    def _retrieve_passkeys(self, weights: Weights) -> Scores:
+    def _retrieve_passkeys(self, weights: Weights, marker: Marker | None) -> Scores:
         if not self.passkeys:
             return {}
         with terminal.progress("passkeys", len(self.passkeys)) as advance:
-            answers = self.passkey_generator(weights, [each.prompt for each in self.passkeys], advance)
+            prompts = [each.prompt for each in self.passkeys]
+            answers = self.passkey_generator(weights, marker.mark(prompts) if marker else prompts, advance)
         return passkey.score_passkeys(self.passkeys, [self.chat.tokenizer.decode(ids) for ids in answers])
 
-    def _prompts(self, examples: Sequence[Example]) -> list[list[int]]:
-        return self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
-
-    def _generate(self, weights: Weights, name: str, examples: Sequence[Example]) -> list[list[str]]:
-        """Each example's sampled answers."""
-        prompts = self._prompts(examples)
-        fitting = [index for index, ids in enumerate(prompts) if len(ids) <= self.max_length]
+    def _encode_prompts(self, name: str) -> dict[int, list[int]]:
+        """Those that fit, by their examples' numbers."""
+        examples = self.splits[name][1].conversations
+        prompts = self.chat.prompts([each.messages for each in examples], [each.tools for each in examples])
+        fitting = {index: ids for index, ids in enumerate(prompts) if len(ids) <= self.max_length}
         if too_long := len(prompts) - len(fitting):
             terminal.warn(f"{name}: {too_long} prompts exceed model.max_length and get no answer.")
-        with terminal.progress(f"{name}: generating", len(fitting)) as advance:
-            asked = [prompts[index] for index in fitting]
+        return fitting
+
+    def _generate(self, weights: Weights, name: str, marker: Marker | None) -> list[list[str]]:
+        """Each example's sampled answers."""
+        prompts = self._prompts(name)
+        asked = marker.mark([*prompts.values()]) if marker else [*prompts.values()]
+        self.generator.rewind()  # So a checkpoint's score does not depend on what was scored before it.
+        with terminal.progress(f"{name}: generating", len(asked)) as advance:
             found = self.generator.sample(weights, asked, advance, self.prefixes[name])
-        answers = [[""] for _ in examples]
-        for index, samples in zip(fitting, found, strict=True):
-            answers[index] = [self.chat.answer_text(ids, prompts[index]) for ids in samples]
+        answers = [[""] for _ in self.splits[name][1].conversations]
+        for (index, prompt), samples in zip(prompts.items(), found, strict=True):
+            answers[index] = [self.chat.answer_text(ids, prompt) for ids in samples]
         return answers
 
 

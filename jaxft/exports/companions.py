@@ -106,6 +106,11 @@ def model_card(tuned: Tuned, *, adapter: bool) -> str:
             else "These weights are those, dequantised, with the adapter added."
         )
         lines.append(f"The base's layers were held in 4 bits (NF4). {held}")
+    if marker := tuned.adapter.marker:
+        lines.append(
+            f"It is an activated LoRA: it acts from the last {marker.text!r} in a prompt, "
+            "and cannot be merged."
+        )
     if adapter:
         lines += _loading_section(tuned)
     if tuned.scores:

@@ -68,10 +68,8 @@ def export_merged(
     Without `dtype`, each tensor keeps the base's. Every host must call it: the first writes, while the
     others hand it their parts of each tensor.
     """
-    if not tuned.adapter.can_merge:
-        raise UserError(
-            f"The result of {tuned.adapter.method} cannot be merged into the weights. Use --format peft."
-        )
+    if reason := tuned.adapter.why_unmergeable:
+        raise UserError(f"{reason} Use --format peft.")
     tuned.base.check_tensors(tuned.model)
     tied = tuned.model.spec.tied and not {"embedding", "head"} & {*tuned.adapter.modules}
     drift, digests = Drift(), {}

@@ -13,6 +13,7 @@ from jaxft.attention import dispatch
 from jaxft.attention.mask import soft_capped
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
+from jaxft.models.earlier import Earlier
 from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm, UnfrozenParam
 from jaxft.models.nf4 import Quantized
 from jaxft.models.spec import Runtime, Spec
@@ -54,6 +55,7 @@ class Model(nnx.Module):
         self.final_norm = Norm(spec.width, spec.norm, spec.norm_epsilon)
         self.head = Linear(spec.width, spec.vocabulary, ("vocabulary", "width"), spec.head_bias)
         self.prefix: Any = nnx.data(None)
+        self.is_activated = False  # Whether the adapter can be off on a token, as `Batch` describes.
 
     def stored_at(self, path: str) -> str:
         """The path that holds this weight: the embedding's for a tied head, which has none of its own."""
@@ -136,8 +138,11 @@ class Model(nnx.Module):
             layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
         return jax.lax.scan(layer, hidden, stacks)
 
-    def target_states(self, batch: Batch, keys: DropoutKeys) -> jax.Array:
-        """The hidden states [R, targets, E] that predict the entries of the batch's target list."""
+    def target_states(self, batch: Batch, keys: DropoutKeys, earlier: Earlier | None = None) -> jax.Array:
+        """The hidden states [R, targets, E] that predict the entries of the batch's target list.
+
+        A decoder's rows may go on from `earlier` keys.
+        """
         raise NotImplementedError
 
     def count_work(self, batch: Batch) -> Work:

@@ -11,6 +11,10 @@ python -m jaxft.evaluate --run runs/bird-HASH --split test
 
 python -m jaxft.train --config configs/bird.py:24gb
     The same for one GPU of 24 GB, with the base in 4 bits (QLoRA).
+
+python -m jaxft.train --config configs/bird.py:fast
+    As `full`, but each schema is computed once for the first three quarters of the steps. That costs some
+    quality: see docs/constant-prefixes.md.
 """
 
 from ml_collections import ConfigDict
@@ -33,11 +37,15 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.rows_per_step = 1
         config.evaluation.max_new_tokens = 128
         config.checkpoint.every = 10
-    elif variant in ("full", "24gb"):
+    elif variant in ("full", "24gb", "fast"):
         config.model.name = "Qwen/Qwen2.5-Coder-7B-Instruct"
         config.model.max_length = 8192
         if variant == "24gb":
             config.model.quantize = "nf4"
+        if variant == "fast":
+            config.adapter.starts_at = "auto"
+            config.adapter.thaw = 0.25
+        config.data.max_examples_per_tree = "auto"
         config.tasks.bird.path = "data/bird"
         config.tasks.bird.descriptions = True
         config.tasks.bird.holdout_databases = 5
@@ -48,5 +56,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.evaluation.max_new_tokens = 384
         config.checkpoint.every = 25
     else:
-        raise UserError(f"The bird recipe has no variant {variant!r}. Leave it out, or use full or 24gb.")
+        raise UserError(
+            f"The bird recipe has no variant {variant!r}. Leave it out, or use full, fast or 24gb."
+        )
     return config

@@ -26,6 +26,16 @@ class History:
     """A digest of the data and settings that `scores` were measured with."""
     skipped: int = 0
     """How many of the latest steps in a row had a loss or gradient that was not finite."""
+    thaws_after: int = 0
+    """Under `adapter.thaw`, the last step over constant prefixes. Scores up to it give way to later ones."""
+
+    def plan_thaw(self, thaw: float, steps: int) -> None:
+        """Sets `thaws_after` for a run of `steps` steps. One that has thawed stays so if made longer."""
+        if thaw and self.step <= self.thaws_after:
+            self.thaws_after = max(min(round(steps * (1 - thaw)), steps - 1), self.step)
+
+    def is_thawed(self, thaw: float) -> bool:
+        return bool(thaw) and self.step > self.thaws_after
 
     def set_scoring(self, scoring: str) -> bool:
         """Forgets scores that were measured in another way, and returns whether there were any."""
@@ -43,7 +53,8 @@ class History:
             values = (sign * scores.get(self.metric, math.nan), loss)
             return *(math.inf if math.isnan(value) else value for value in values), step
 
-        return sorted((step for step in self.scores if step), key=badness)
+        thawed = [step for step in self.scores if step > self.thaws_after]
+        return sorted(thawed or filter(None, self.scores), key=badness)
 
     def best(self, saved: Iterable[int]) -> int:
         """The best of the `saved` steps; the latest, if none was evaluated."""
@@ -69,7 +80,7 @@ class History:
         return not self.metric or self.step in self.scores
 
     def out_of_patience(self, patience: int) -> bool:
-        ranked = self.ranked()
+        ranked = [step for step in self.ranked() if step > self.thaws_after]
         return bool(patience) and sum(step > ranked[0] for step in ranked) >= patience
 
     def to_json(self) -> dict[str, Any]:

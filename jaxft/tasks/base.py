@@ -112,6 +112,10 @@ class Task(abc.ABC):
         """Said to the user before anything else."""
         return ""
 
+    def starts_at(self) -> str:
+        """The text for `adapter.starts_at=auto`, which follows what prompts share. Empty: the user's turn."""
+        return ""
+
     def score(self, example: Example, prediction: str) -> Score:
         """Scores one generated answer. Called from several threads at once."""
         raise NotImplementedError(f"{type(self).__name__} lists metrics, so it must define score().")

@@ -9,16 +9,19 @@ import jax
 import numpy as np
 
 from jaxft.config.keys import OptimizerConfig, TrainConfig
+from jaxft.data.constant import ConstantStream
 from jaxft.data.corpus import Corpus, TokenSequence
 from jaxft.data.encode import Split
 from jaxft.data.pack import used_tokens
 from jaxft.data.rows import Row
 from jaxft.data.stream import Mixture, Stream, padded_rows
 from jaxft.devices import sharding
+from jaxft.devices.memory import in_gib
 from jaxft.devices.mesh import describe_mesh
 from jaxft.hf.base_model import BaseModel
 from jaxft.models.base import Model
-from jaxft.models.spec import Runtime
+from jaxft.models.earlier import token_bytes
+from jaxft.models.spec import Runtime, Spec
 from jaxft.runs.history import Scores
 from jaxft.system import terminal
 
@@ -139,6 +142,22 @@ def describe_stream(stream: Stream) -> None:
         f"{stream.steps:,} steps of {stream.train.rows_per_step} x {stream.packing.row_length:,} tokens; "
         f"rows are about {packed / room:.0%} full, and sharing saves {unshared / packed:.1f}x"
     )
+
+
+def describe_constant(constant: ConstantStream, marker: str, spec: Spec, runtime: Runtime) -> None:
+    stream, stored = constant.ordinary, constant.stored_tokens()
+    rows = [row for done in range(min(constant.steps, _ROWS_SAMPLED)) for row in constant.rows(done)]
+    own, (_, unshared) = sum(used_tokens(constant.own, row) for row in rows), _token_counts(stream, rows)
+    terminal.say(
+        f"LoRA starts at {marker!r}. The {len(constant.prefixes):,} different prefixes before that are "
+        f"constant: {stored:,} tokens, with {in_gib(stored * token_bytes(spec, runtime))} of keys and values."
+    )
+    terminal.say(
+        f"{constant.steps:,} steps of {stream.train.rows_per_step} x {constant.row_length:,} tokens follow; "
+        f"rows are about {own / len(rows) / constant.row_length:.0%} full, which saves {unshared / own:.1f}x"
+    )
+    if thawed := stream.steps - constant.steps:
+        terminal.say(f"Then it thaws, for {thawed:,} ordinary steps.")
 
 
 def show_epoch(stream: Stream) -> None:

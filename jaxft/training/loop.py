@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxft.config.keys import CheckpointConfig, OptimizerConfig
-from jaxft.data.stream import StepData, Stream
-from jaxft.devices import sharding
+from jaxft.data.marker import Marker
+from jaxft.data.rows import Row
+from jaxft.data.stream import StepData, Stream, prefetched
 from jaxft.errors import UserError
 from jaxft.evaluation.evaluator import Evaluator
 from jaxft.models.base import Model, Weights
@@ -38,13 +39,15 @@ class Divergence:
     """Ends a run whose steps are no longer finite, and names the examples."""
 
     stream: Stream
+    rows: Callable[[int], list[Row]]
+    """Those of the step that follows so many."""
     task_names: Sequence[str]
     tokenizer: Any
 
     def check(self, history: History, limit: float = _MOST_SKIPPED_STEPS) -> None:
         if history.skipped < limit:
             return
-        rows = self.stream.rows(history.step - 1) if history.step <= self.stream.steps else []
+        rows = self.rows(history.step - 1) if history.step <= self.stream.steps else []
         indices = sorted(index for row in rows for tree in row for index in tree)
         lines = [self._describe(index) for index in indices[:_EXAMPLES_NAMED]]
         if len(indices) > len(lines):
@@ -71,11 +74,23 @@ class Divergence:
         return f"{self.task_names[task]} example {number}: {ending!r}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """Steps of one kind: over constant prefixes, or ordinary."""
+
+    end: int
+    data: Callable[[int], StepData]
+    step: Callable[..., tuple[State, StepMetrics]]
+    """Takes `(state, frozen, data, rate, seed, done)`."""
+
+
 @dataclasses.dataclass(kw_only=True)
 class Loop:
     model: Model
-    step: Callable[..., tuple[State, StepMetrics]]
-    """That of `make_step`."""
+    phases: list[Phase]
+    """Each is dropped when it ends, which frees what it holds on the devices."""
+    marker: Marker | None
+    thaw: float
     frozen: Weights
     stream: Stream
     evaluator: Evaluator
@@ -129,17 +144,12 @@ class Loop:
         self, state: State, interruption: Interruption, profiler: Profiler, advance: Callable[..., None]
     ) -> Iterator[tuple[State, bool]]:
         """Yields each state that is to be saved, and whether a signal is the reason."""
-        mesh = self.model.runtime.mesh
-        shards, own_shards = sharding.shard_count(mesh, "row"), sharding.own_row_shards(mesh)
-        batches = self.stream.iterate(self.history.step, shards, own_shards)
         running: list[tuple[StepMetrics, StepData, float]] = []
         self._last_finish = time.monotonic()
-        for done, data in enumerate(batches, self.history.step):
+        for done, data in enumerate(self._batches(), self.history.step):
             rate = learning_rate(self.optimizer, done, self.stream.steps)
             scalars = np.float32(rate), np.uint32(self.seed), np.uint32(done)
-            state, metrics = self.step(
-                state, self.frozen, sharding.place_rows(data.batch, mesh, None), *scalars
-            )
+            state, metrics = self.phases[0].step(state, self.frozen, data, *scalars)
             running.append((metrics, data, rate))
             profiler.after_step(metrics, is_last=done + 1 == self.stream.steps)
             # Metrics are read one step late, so that the device always has work queued.
@@ -150,6 +160,12 @@ class Loop:
                 self._record(*running.pop(), advance)
                 yield state, is_interrupted
                 self._last_finish = time.monotonic()
+
+    def _batches(self) -> Iterator[StepData]:
+        first = self.history.step
+        while self.phases:
+            yield from prefetched(self.phases[0].data, range(first, self.phases[0].end))
+            first = self.phases.pop(0).end
 
     def _is_evaluated(self, step: int) -> bool:
         return step >= self.stream.steps or _is_due(step, self.evaluate_every)
@@ -178,7 +194,11 @@ class Loop:
     def _evaluate(self, state: State) -> None:
         history = self.history
         if history.metric:
-            scores = self.evaluator(self.frozen | state.trainable, self.folder.predictions, str(history.step))
+            weights, marker = (
+                self.frozen | state.trainable,
+                None if history.is_thawed(self.thaw) else self.marker,
+            )
+            scores = self.evaluator(weights, self.folder.predictions, str(history.step), marker)
             history.scores[history.step] = scores
             history.seconds = time.monotonic() - self.started
             self._log(scores)

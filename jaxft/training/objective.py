@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxft.data.batch import Batch
 from jaxft.models.base import Model, Weights
+from jaxft.models.earlier import Earlier
 from jaxft.models.layers import DropoutKeys, fold_in
 from jaxft.models.losses import Chunks, cross_entropy
 
@@ -22,8 +23,7 @@ def mean_loss_and_gradients(
     parts = parts._replace(target_weight=parts.target_weight * per_target)
 
     def microbatch(batch: Batch) -> tuple[jax.Array, Weights]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.row_index)
-        return loss_and_gradients(model, trainable, frozen, batch, keys)
+        return loss_and_gradients(model, trainable, frozen, batch, row_keys(key, batch))
 
     def accumulate(total: Any, batch: Batch) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, microbatch(batch)), None
@@ -35,14 +35,23 @@ def mean_loss_and_gradients(
     return jax.tree.map(lambda array: array / scale, total)
 
 
+def row_keys(key: jax.Array, batch: Batch) -> DropoutKeys:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, batch.row_index)
+
+
 def loss_and_gradients(
-    model: Model, trainable: Weights, frozen: Weights, batch: Batch, keys: DropoutKeys
+    model: Model,
+    trainable: Weights,
+    frozen: Weights,
+    batch: Batch,
+    keys: DropoutKeys,
+    earlier: Earlier | None = None,
 ) -> tuple[jax.Array, Weights]:
     """The weighted sum of a batch's [R, T] losses, and its gradient in `trainable`. `keys` is [R].
 
     Each chunk is differentiated while its logits exist, so they are neither kept nor computed twice.
     """
-    chunks = Chunks(model, batch)
+    chunks = Chunks(model, batch, earlier)
     hidden, pull_back = jax.vjp(lambda own: chunks.target_states(model.bind(frozen | own), keys), trainable)
     head = {path: trainable[path] for path in model.head_paths() & trainable.keys()}
 

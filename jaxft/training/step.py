@@ -1,6 +1,6 @@
-"""One optimizer step: the only program that training compiles."""
+"""One optimizer step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,23 +28,41 @@ def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stag
 
     `parts` is a batch of [microbatches, R, T] arrays. `rate`, `seed` and the steps `done` are scalars.
     """
-    scaled = model.runtime.dtype == jnp.float16
 
     def train_step(
         state: State, frozen: Weights, parts: Batch, rate: jax.Array, seed: jax.Array, done: jax.Array
     ) -> tuple[State, StepMetrics]:
-        key = jax.random.fold_in(jax.random.key(seed), done)
-        scale = state.loss_scale if scaled else 1.0
+        key, scale = step_key(seed, done), loss_scale(model, state)
         loss, gradients = mean_loss_and_gradients(model, state.trainable, frozen, parts, key, scale)
-        norm = optax.tree.norm(gradients)
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        trainable, moments = descend(optimizer, state.trainable, state.optimizer, gradients, rate)
-        updated = state._replace(trainable=trainable, optimizer=moments)
-        state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
-        return _adjust_scale(state, finite) if scaled else state, StepMetrics(loss, norm, finite)
+        return update(model, optimizer, state, loss, gradients, rate)
 
     placements = state_shardings(model, optimizer), sharding.replicated(model.runtime.mesh)
     return jax.jit(train_step, donate_argnums=0, out_shardings=placements)
+
+
+def step_key(seed: jax.Array, done: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), done)
+
+
+def loss_scale(model: Model, state: State) -> Any:
+    return state.loss_scale if model.runtime.dtype == jnp.float16 else 1.0
+
+
+def update(
+    model: Model,
+    optimizer: optax.GradientTransformation,
+    state: State,
+    loss: jax.Array,
+    gradients: Weights,
+    rate: jax.Array,
+) -> tuple[State, StepMetrics]:
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    trainable, moments = descend(optimizer, state.trainable, state.optimizer, gradients, rate)
+    updated = state._replace(trainable=trainable, optimizer=moments)
+    state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, state)
+    is_scaled = model.runtime.dtype == jnp.float16
+    return _adjust_scale(state, finite) if is_scaled else state, StepMetrics(loss, norm, finite)
 
 
 def _adjust_scale(state: State, finite: jax.Array) -> State:

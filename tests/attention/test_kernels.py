@@ -117,3 +117,34 @@ def test_splash_takes_exactly_the_rows_without_branches(trees, expected):
 
 def test_splash_does_not_take_a_row_whose_positions_jump():
     assert not splash.can_express(Mask(np.full((1, 4), 4), np.array([[0, 1, 5, 6]]), window=2))
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas_gpu", "pallas_tpu"])
+@pytest.mark.parametrize("window", [None, 120])
+def test_constant_keys_are_seen_by_their_own_trees_alone(backend, window):
+    generator, count = np.random.default_rng(0), 400
+    until, positions, first = np.zeros((3, 1, count + 300), np.int32)
+    visible, used, start = np.zeros((1, 300, count + 300), bool), 0, 0
+    for prefix, length in ((270, 140), (0, 20), (100, 130)):
+        keys, queries = slice(used, used + prefix), slice(start, start + length)
+        own = slice(count + start, count + start + length)
+        ends, depths, ancestry = random_forest(generator, length)
+        until[0, keys], first[0, keys], positions[0, keys] = own.stop, own.start, np.arange(prefix)
+        until[0, own], first[0, own], positions[0, own] = (
+            ends + own.start,
+            range(own.start, own.stop),
+            depths + prefix,
+        )
+        visible[0, queries, keys], visible[0, queries, own] = True, ancestry
+        used, start = used + prefix, start + length
+    if window:
+        visible &= positions[:, count:, None] - positions[:, None] < window
+    query, d_output = generator.normal(size=(2, 1, 300, 4, 64)).astype(np.float32)
+    key, value = generator.normal(size=(2, 1, count + 300, 2, 64)).astype(np.float32)
+    kernel = XlaKernel(64, 32) if backend == "xla" else make_kernel(backend, 64)
+    mask = Mask(until, positions, count, window, visible_from=first, constants=count)
+    found = values_and_gradients(kernel, query, key, value, mask, d_output)
+    expected = dense_attention(query, key, value, visible, d_output)
+    for ours, theirs, skipped in zip(found, expected, (0, 0, count, count), strict=True):
+        np.testing.assert_allclose(ours[:, skipped:], theirs[:, skipped:], atol=1e-5, rtol=1e-5)
+    assert not np.asarray(found[2])[:, :384].any(), "whole blocks of constants must get no gradient"

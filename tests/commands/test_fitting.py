@@ -10,6 +10,7 @@ from jaxft.commands import fitting
 from jaxft.config import default_config, loading
 from jaxft.devices.memory import Room
 
+STEP = fitting.OrdinaryStep(1024)
 KEYS = {
     "data__row_length": 1024,
     "train__rows_per_step": 4,
@@ -24,7 +25,10 @@ def accelerator(monkeypatch):
 
 
 def choices(job):
-    return [(each.model.remat, each.train.microbatches) for each in fitting.candidates(job.config, job.model)]
+    return [
+        (each.model.remat, each.train.microbatches)
+        for each in fitting.candidates(job.config, job.model, STEP)
+    ]
 
 
 def test_a_cpu_takes_the_least_memory_that_keeps_it_busy(llama):
@@ -50,15 +54,15 @@ def test_a_config_file_reads_the_released_defaults_and_setting_them_counts(llama
 
 def test_the_first_choice_that_fits_is_taken_and_none_is_passed_over_unseen(tmp_path, accelerator):
     job = tiny.make_job(tiny.save_model(tmp_path, num_hidden_layers=12, intermediate_size=256), **KEYS)
-    options = list(fitting.candidates(job.config, job.model))
-    peaks = [fitting.measure(each, job.model, 1024, Room(2**40)).peak for each in options]
+    options = list(fitting.candidates(job.config, job.model, STEP))
+    peaks = [fitting.measure(each, job.model, STEP, Room(2**40)).peak for each in options]
     for option, peak in zip(options, peaks, strict=True):
         assert fitting._kept_for_backward(option, job.model) < peak
     for capacity in (2**40, int(peaks[2] / 0.89), 1000):
         expected = next(
             (each for each, peak in zip(options, peaks, strict=True) if peak <= 0.9 * capacity), options[-1]
         )
-        assert fitting.fastest(job.config, job.model, 1024, Room(capacity))[0] == expected
+        assert fitting.fastest(job.config, job.model, STEP, Room(capacity))[0] == expected
 
 
 def test_a_run_says_what_it_chose_and_has_the_same_losses(config, tmp_path, accelerator, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from compile_attention import abstract_mesh, count_kernels
 
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
-from jaxft.commands.fitting import trace_step
+from jaxft.commands.fitting import OrdinaryStep
 from jaxft.commands.model_setup import open_model
 from jaxft.config import loading
 from jaxft.config.keys import MeshConfig
@@ -41,6 +41,6 @@ def test_the_step_lowers_with_the_devices_kernels_in_it(tmp_path, target, platfo
     mesh = abstract_mesh(target, {"data": 1, "fsdp": 4, "context": 2, "tensor": 1})
     model = adapted.build(adapted.base.expected_spec, Runtime(mesh, jnp.bfloat16, kernel, config.model.remat))
     with jax.sharding.use_abstract_mesh(mesh):
-        lowered = trace_step(config, model, config.row_length).lower(lowering_platforms=(platform,))
+        lowered = OrdinaryStep(config.row_length).trace(config, model).lower(lowering_platforms=(platform,))
     calls = [line for line in lowered.as_text().splitlines() if count_kernels(line)]
     assert [name for name in names if any(name in call for call in calls)] == names

@@ -8,7 +8,7 @@ from jaxft.config.keys import TrainConfig
 from jaxft.data.corpus import Corpus, write_corpus
 from jaxft.data.pack import pack
 from jaxft.data.rows import Packing, Planner, sharing_groups
-from jaxft.data.stream import Stream
+from jaxft.data.stream import Stream, prefetched
 
 
 def predictions(batch):
@@ -56,13 +56,17 @@ def test_groups_follow_the_long_prefixes_not_the_system_prompt_or_chance():
     assert groups == [list(range(first, 60, 3)) for first in range(3)]
 
 
+def iterate(stream):
+    return prefetched(lambda done: stream.step_data(done, 1), range(stream.steps))
+
+
 def make_stream(seed=0, **train):
     return Stream(random_family(np.random.default_rng(0), 40), Packing(48, 4), TrainConfig(**train), seed)
 
 
 def test_an_epoch_uses_each_example_once_and_no_step_mixes_epochs():
     stream, epochs = make_stream(epochs=3, rows_per_step=4), [[]]
-    for data in stream.iterate(0, 1):
+    for data in iterate(stream):
         if len(epochs[-1]) == 40:
             epochs.append([])
         epochs[-1] += data.examples
@@ -71,7 +75,7 @@ def test_an_epoch_uses_each_example_once_and_no_step_mixes_epochs():
 
 
 def test_steps_win_over_epochs():
-    assert len(list(make_stream(epochs=1, steps=30, rows_per_step=4).iterate(0, 1))) == 30
+    assert len(list(iterate(make_stream(epochs=1, steps=30, rows_per_step=4)))) == 30
 
 
 def test_rows_depend_on_the_seed_and_not_on_devices_or_microbatches():

@@ -2,11 +2,13 @@ import jax
 import numpy as np
 import pytest
 import tiny
+import tiny_t5
 from sequences import random_ids
 
 from jaxft.data.rows import Packing
-from jaxft.decoding import generator, slots
+from jaxft.decoding import generator
 from jaxft.decoding.generator import Generator
+from jaxft.decoding.sampling import Sampling
 
 PREFIX = random_ids(40)
 PROMPTS = [*(PREFIX + random_ids(n, n) for n in (0, 1, 7, 7, 30)), [5], random_ids(90, 50)]
@@ -30,33 +32,44 @@ def test_a_prompt_decodes_alike_alone_in_a_ragged_batch_and_in_transformers(unti
     assert Generator(job.model, Packing(128, 1), 20, stops)(weights, PROMPTS) == expected
 
 
-def test_finished_slots_are_dropped_without_changing_an_answer(untied, monkeypatch):
+def watch(generate, program, look):
+    """Collects `look(*arguments)` at each call of one of the generator's programs."""
+    seen, compiled = [], getattr(generate, program)
+    setattr(generate, program, lambda *arguments: seen.append(look(*arguments)) or compiled(*arguments))
+    return seen
+
+
+def test_a_finished_slot_is_refilled_at_once_across_prefixes_and_the_pool_is_used_again(untied, monkeypatch):
     job, weights = untied
-    reference, stops, sizes = tiny.load_torch(job.base.source.folder), range(10, 22), []
-    prompts = [PREFIX + random_ids(3, number) for number in range(50)]
-    step = slots.DecodeLoop._step
-
-    def counting(self, index, own, cache):
-        jax.debug.callback(lambda done: sizes.append(done.size), own.done)
-        return step(self, index, own, cache)
-
-    monkeypatch.setattr(slots.DecodeLoop, "_step", counting)
-    answers = Generator(job.model, Packing(256, 64), 24, stops)(weights, prompts)
-    jax.effects_barrier()
-    assert answers == [tiny.torch_greedy(reference, prompt, 24, stops) for prompt in prompts]
-    assert set(sizes) == {50, 25, 13}
+    monkeypatch.setitem(generator._MOST_SLOTS, "cpu", 4)
+    reference, stops = tiny.load_torch(job.base.source.folder), range(10, 22)
+    prompts = [random_ids(90, number % 17) + random_ids(3, 100 + number) for number in range(50)]
+    generate = Generator(job.model, Packing(128, 64), 12, stops)
+    busy = watch(generate, "_decode", lambda weights, cache, slots, sees: int(slots.is_busy.sum()))
+    assert generate(weights, prompts) == [tiny.torch_greedy(reference, ids, 12, stops) for ids in prompts]
+    assert generate._places < 17 * 90 and len(busy) > 20 and set(busy[:-3]) == {4}
 
 
-def test_a_shared_prefix_is_prefilled_once(untied, monkeypatch):
+@pytest.mark.parametrize("samples", [1, 6])
+def test_a_shared_prefix_is_prefilled_once_however_many_answers_follow_it(untied, samples):
     job, weights = untied
-    prefilled, pack = [], generator.pack
+    generate = Generator(job.model, Packing(128, 64), 1, [], Sampling(1.0, samples=samples))
+    counts = watch(generate, "_prefill", lambda weights, cache, chunk: np.count_nonzero(chunk.visible_until))
+    answers = generate.sample(
+        weights, [[*PREFIX, first, second, 5] for first in range(3) for second in range(100)]
+    )
+    assert sum(counts) == len(PREFIX) + 3 + 300
+    assert np.shape(answers) == (300, samples, 1)
 
-    def counting(*arguments):
-        batch, ends = pack(*arguments)
-        prefilled.append(np.count_nonzero(batch.visible_until))
-        return batch, ends
 
-    monkeypatch.setattr(generator, "pack", counting)
-    answers = Generator(job.model, Packing(128, 64), 1, [])(weights, [[*PREFIX, last] for last in range(10)])
-    assert prefilled == [50]
-    assert [len(answer) for answer in answers] == [1] * 10
+@pytest.mark.parametrize("is_t5", [False, True])
+def test_other_numbers_of_prompts_compile_nothing(untied, tmp_path, caplog, is_t5):
+    job = tiny.make_job(tiny_t5.save_model(tmp_path), adapter__kind="none") if is_t5 else untied[0]
+    generate, weights = job.generator(3), job.initial_trainable()
+    with jax.log_compiles():
+        generate(weights, [[5, 6]])
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        for count in (2, 9, 70):
+            generate(weights, [random_ids(1 + number % 60, number) for number in range(count)])
+    assert "Compiling" not in caplog.text

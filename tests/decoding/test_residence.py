@@ -39,7 +39,7 @@ def decode(folder, program, **keys):
     weights = {math.prod(shape[-2:]) for shape in shapes}
     return sorted(gathered_in_loops(texts[0]) & weights), answers
 
-cases = [(sys.argv[1], "_decode_rows"), (sys.argv[2], "_next")]
+cases = [(sys.argv[1], "_decode"), (sys.argv[2], "_decode")]
 roomy = [decode(*case) for case in cases]
 residence.free_bytes = lambda device: 1000
 print(json.dumps([roomy, [decode(*case) for case in cases]]))

@@ -12,11 +12,10 @@ import transformers
 from echo import Echo
 from sequences import random_ids
 
-from jaxft import evaluate
+from jaxft import api, evaluate
 from jaxft.decoding import generator
 from jaxft.decoding.sampling import Sampling, nucleus
 from jaxft.errors import UserError
-from jaxft.models.decoder import Decoder
 
 PROMPTS = [[*random_ids(20), *random_ids(3 + number, number + 1)] for number in range(5)]
 WARM = {"evaluation__temperature": 0.8, "evaluation__top_p": 0.9, "evaluation__samples": 6}
@@ -51,7 +50,7 @@ def test_samples_depend_on_the_seed_and_the_prompt_alone(llama, tmp_path, monkey
     folder = tiny_t5.save_model(tmp_path, "1.1") if is_t5 else llama
     samples = sampled(folder, PROMPTS, **WARM)
     assert all(len({tuple(answer) for answer in answers}) > 3 for answers in samples)
-    monkeypatch.setattr(generator, "_MOST_SLOTS", 4)  # The samples are now decoded in turns.
+    monkeypatch.setitem(generator._MOST_SLOTS, "cpu", 4)  # The samples are now decoded in turns.
     assert sampled(folder, PROMPTS[:0:-2], **WARM) == samples[:0:-2]
     assert sampled(folder, PROMPTS, seed=1, **WARM) != samples
 
@@ -67,20 +66,20 @@ def test_every_sampled_token_lies_in_transformers_nucleus(llama):
             assert allowed[range(len(answer)), answer].all()
 
 
-def test_voting_prefills_no_more_tokens_than_greedy_decoding(llama, monkeypatch):
-    prefilled, call = [], Decoder.__call__
+@pytest.mark.parametrize("is_t5", [False, True])
+def test_no_call_and_no_copy_of_a_prompt_repeats_anothers_noise(llama, tmp_path, is_t5):
+    job = tiny.make_job(tiny_t5.save_model(tmp_path, "1.1") if is_t5 else llama, adapter__kind="none", **WARM)
+    sampler, weights, twice = job.generator(6), job.initial_trainable(), PROMPTS[:1] * 2
+    first, second = sampler.sample(weights, twice), sampler.sample(weights, twice)
+    assert len({repr(samples) for samples in (*first, *second)}) == 4
+    sampler.rewind()
+    assert sampler.sample(weights, twice) == first
 
-    def counting(self, tokens, *arguments):
-        jax.debug.callback(lambda tokens: prefilled.append(tokens.size), tokens)
-        return call(self, tokens, *arguments)
 
-    monkeypatch.setattr(Decoder, "__call__", counting)
-    monkeypatch.setattr(generator, "_MOST_SLOTS", 10)
-    for keys in ({}, WARM):
-        sampled(llama, PROMPTS, **keys)
-    jax.effects_barrier()
-    greedy, voting = prefilled
-    assert greedy == voting > 0
+def test_a_checkpoints_sampled_answers_are_the_same_in_its_run_and_afterwards(config, tmp_path):
+    run = runs.train(config, tmp_path, evaluation__every=2, **WARM)
+    scored = api.evaluate(run=run, checkpoint=4).folder
+    assert (scored / "predictions/echo-4.jsonl").read_text() == (run / "predictions/echo-4.jsonl").read_text()
 
 
 def test_evaluation_predicts_the_tasks_vote(unbroken, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ import transformers
 from sequences import random_ids
 
 from jaxft import api
-from jaxft.commands.fitting import trace_step
+from jaxft.commands.fitting import OrdinaryStep
 from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
@@ -188,7 +188,7 @@ def test_only_one_layer_is_ever_held_dequantised(tmp_path, remat):
     keys = {"model__max_length": 8, "train__rows_per_step": 2, "train__microbatches": 2}
     job = tiny.make_job(tmp_path, model__quantize="nf4", model__remat=remat, **keys)
     model = job.adapted.build(job.base.expected_spec, job.adapted.runtime)
-    program = trace_step(job.config, model, 8).lower().compile()
+    program = OrdinaryStep(8).trace(job.config, model).lower().compile()
     shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
     assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == 256 * 768
 

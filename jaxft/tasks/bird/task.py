@@ -23,7 +23,7 @@ from jaxft.tasks.bird.descriptions import describe
 from jaxft.tasks.bird.fitting import Prompter, SchemaFitter
 from jaxft.tasks.bird.layout import sample_folder
 from jaxft.tasks.bird.metrics import DIFFICULTIES
-from jaxft.tasks.bird.prompt import Detail
+from jaxft.tasks.bird.prompt import INSTRUCTION, Detail
 from jaxft.tasks.bird.splits import Splits
 
 
@@ -100,6 +100,10 @@ class BirdTask(Task):
             "For the real thing, run `jaxft download-bird data/bird`, then\n"
             "train with `--config bird:full`, or add `--config.tasks.bird.path=DIR`."
         )
+
+    def starts_at(self) -> str:
+        # Without the punctuation, which tokenizers join to what follows it.
+        return INSTRUCTION.rstrip(".\n") if self.prompt == "create_table" else ""
 
     def fingerprint(self, split: str) -> Any:
         """Only for a benchmark's train split, whose prompts take seconds to write."""
