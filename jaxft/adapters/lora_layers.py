@@ -1,5 +1,6 @@
 """The layers that LoRA puts in place of a model's own."""
 
+import functools
 import zlib
 from typing import Any
 
@@ -34,7 +35,7 @@ class LoraLinear(Linear):
         low_rank = project(inputs, self.lora_a[...]) * scale
         if self.is_on is not None:
             low_rank = jnp.where(self.is_on[..., None], low_rank, 0)
-        return outputs + project(low_rank, self.lora_b[...], dtype)
+        return outputs + _expand(low_rank, self.lora_b[...].astype(low_rank.dtype), dtype)
 
 
 class LoraEmbedding(Embedding):
@@ -49,6 +50,26 @@ class LoraEmbedding(Embedding):
         """Embeds tokens [R, T] as [R, T, E]."""
         low_rank = (self.lora_a[...].T[tokens] * self.scale).astype(dtype)
         return super().__call__(tokens, dtype) + project(low_rank, self.lora_b[...])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _expand(low_rank: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """`project`, with the weight's gradient found transposed.
+
+    Otherwise a CPU transposes the wide gradient of the outputs, which takes a quarter of its step.
+    """
+    return project(low_rank, weight, dtype)
+
+
+def _expand_backward(dtype: Any, inputs: tuple[jax.Array, ...], gradient: jax.Array) -> tuple[jax.Array, ...]:
+    low_rank, weight = inputs
+    gradient = gradient.astype(low_rank.dtype)
+    precision = "highest" if low_rank.dtype == jnp.float32 else None
+    d_weight = jnp.einsum("...i,...o->io", low_rank, gradient, precision=precision)
+    return project(gradient, weight.T), jax.lax.optimization_barrier(d_weight).T
+
+
+_expand.defvjp(lambda *inputs: (project(*inputs), inputs[:2]), _expand_backward)
 
 
 def _kept(keys: DropoutKeys, shape: tuple[int, ...], rate: float, first_token: Any = 0) -> jax.Array:

@@ -42,7 +42,9 @@ def plan_constant(
     if not (adapted.adapter.marker and steps):
         return None
     stores = not adapted.base.declared_spec.rope.depends_on_length(config.model.max_length)
-    constant = ConstantStream(stream, Marked([split for _, split in train.values()]), steps, stores=stores)
+    constant = ConstantStream(
+        stream, Marked([split.folder for _, split in train.values()]), steps, stores=stores
+    )
     summaries.describe_constant(
         constant, adapted.adapter.marker.text, adapted.base.declared_spec, adapted.runtime
     )

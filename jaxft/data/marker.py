@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -129,11 +130,11 @@ def switched_off(ids: np.ndarray, start: int | None) -> np.ndarray:
 
 
 class Marked(Sequence[TokenSequence]):
-    """The sequences of splits that `Marker.cut` gave, with the adapter switched off before each start."""
+    """The sequences in the folders of `Marker.cut`, with the adapter switched off before each start."""
 
-    def __init__(self, splits: Sequence[Split]) -> None:
-        self.corpus = Corpus([split.folder for split in splits])
-        self.starts = np.concatenate([np.load(split.folder / _STARTS) for split in splits])
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.corpus = Corpus(folders)
+        self.starts = np.concatenate([np.load(folder / _STARTS) for folder in folders])
 
     def __len__(self) -> int:
         return len(self.corpus)

@@ -91,7 +91,7 @@ class Evaluator:
     def _plan_rows(self, name: str, is_marked: bool) -> tuple[Sequence[TokenSequence], list[Row], int, int]:
         """A task's sequences, their rows, the rows' length, and that of their list of targets."""
         _, split = self.splits[name]
-        corpus = Marked([split]) if is_marked else split.corpus()
+        corpus = Marked([split.folder]) if is_marked else split.corpus()
         rows, length = plan_once(corpus, self.packing)
         return corpus, rows, length, target_length(corpus, rows, self.packing)
 

@@ -26,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_fast": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
+_FEW_TOKENS = 32
 
 
 class AdapterParam(nnx.Param):
@@ -57,7 +58,17 @@ def _project(inputs: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Arr
     # Without "highest", accelerators round float32 inputs to fewer bits.
     precision = "highest" if inputs.dtype == jnp.float32 else None
     weight = weight.astype(inputs.dtype)
-    return jnp.einsum("...i,oi->...o", inputs, weight, precision=precision, preferred_element_type=dtype)
+    multiply = functools.partial(jnp.einsum, precision=precision, preferred_element_type=dtype)
+    plain = functools.partial(multiply, "...i,oi->...o")
+    if inputs.ndim != 3 or inputs.shape[1] > _FEW_TOKENS or min(weight.shape) <= _FEW_TOKENS:
+        return plain(inputs, weight)
+
+    def weight_first(inputs: jax.Array, weight: jax.Array) -> jax.Array:
+        """A CPU repacks a product's second matrix, which for a few tokens costs more than the arithmetic."""
+        columns = jax.lax.optimization_barrier(jnp.moveaxis(inputs, -1, 0))
+        return jnp.moveaxis(jax.lax.optimization_barrier(multiply("oi,i...->o...", weight, columns)), 0, -1)
+
+    return jax.lax.platform_dependent(inputs, weight, cpu=weight_first, default=plain)
 
 
 @jax.custom_vjp

@@ -66,7 +66,7 @@ class ConstantStep:
         keys: int,
     ) -> None:
         """`microbatch` is that of `make_microbatch`, and `keys` the most prefix tokens in a row."""
-        self._mesh, self._microbatch, self._store, self._keys = model.runtime.mesh, microbatch, store, keys
+        self._mesh, self._microbatch, self.store, self._keys = model.runtime.mesh, microbatch, store, keys
         shapes = abstract_sums(model)
         self._zeros = jax.jit(
             functools.partial(optax.tree.zeros_like, shapes),
@@ -87,7 +87,7 @@ class ConstantStep:
         sums, targets = self._zeros(), np.float32(max(data.batch.target_weight.sum(), 1))
         for part in range(parts):
             if any(spans := data.spans[part * rows : (part + 1) * rows]):
-                reads = self._store.fetch(frozen | state.trainable, spans, self._keys)
+                reads = self.store.fetch(frozen | state.trainable, spans, self._keys)
                 placed = sharding.place_rows((Batch._make(a[part] for a in data.batch), reads), self._mesh)
-                sums = self._microbatch(sums, state, frozen, self._store.pool, placed, targets, seed, done)
+                sums = self._microbatch(sums, state, frozen, self.store.pool, placed, targets, seed, done)
         return self._finish(state, sums, rate)

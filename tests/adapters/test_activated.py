@@ -122,7 +122,7 @@ def test_no_bit_depends_on_where_the_prefixes_are_kept(llama, monkeypatch):
         monkeypatch.setattr(activated.phases, "host_bytes", lambda on_host=on_host: on_host)
         run = Run(llama, train__prefix_memory=memory, train__microbatches=2, train__steps=30, **keys)
         losses.append(run.train()[0])
-        counts.append((len(computed), len(set(computed)), bool(run.phases[0].step._store._on_host)))
+        counts.append((len(computed), len(set(computed)), bool(run.phases[0].step.store._on_host)))
         computed.clear()
     assert losses[0] == losses[1] == losses[2]
     assert counts[:2] == [(12, 12, False), (12, 12, True)] and counts[2][0] > 12

@@ -39,7 +39,8 @@ def cut(example, text="Q:", tokenizer=None):
     split = ExampleEncoder(tokenizer, 200, 200).split(Given(given=(example,)), "train")
     split = Marker.of(text, tokenizer).cut(split, "given train")
     parts = [
-        (tokenizer.decode(ids[ids >= 0]), tokenizer.decode(ids[trained])) for ids, trained in Marked([split])
+        (tokenizer.decode(ids[ids >= 0]), tokenizer.decode(ids[trained]))
+        for ids, trained in Marked([split.folder])
     ]
     return +split.notes, parts
 

@@ -108,7 +108,7 @@ def exports(tmp_path_factory):
         "base": {"model__rope__base": 300.0}
     }
     cases = {"llama": keys, "gpt_neox": keys, "phi3": ["longrope", "base"]}
-    cases |= {"gemma3_text": ["yarn", "base"], "olmo3": ["yarn", "base"]}
+    cases |= {family: ["yarn", "base"] for family in ("gemma3_text", "olmo2", "olmo3")}
     for family in sorted(FAMILIES.keys() - {"t5"}):
         base = tiny.save_model(root / family, family, **SHORT, **OPTIONS.get(family, {}))
         if family == "granitemoehybrid":  # As published. transformers 5 saves a name that 4 refuses.
@@ -146,7 +146,8 @@ def test_an_export_gives_the_same_logits_in_transformers_4(exports):
     packages = os.environ.get("JAXFT_TEST_TRANSFORMERS4")
     if not packages:
         pytest.skip("set JAXFT_TEST_TRANSFORMERS4 to a folder with transformers 4, as `make test` does")
-    exports = {folder: exports[folder] for folder in exports if "ministral3" not in folder.name}  # New in 5.
+    only_in_5 = ("ministral3-yarn", "olmo2-yarn")  # 4 lacks the first family, and YaRN for the second.
+    exports = {folder: exports[folder] for folder in exports if folder.name not in only_in_5}
     command = [sys.executable, "-c", IN_TRANSFORMERS_4, json.dumps(IDS), *exports]
     finished = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": packages}, capture_output=True, text=True

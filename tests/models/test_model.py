@@ -10,6 +10,7 @@ from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.errors import UserError
+from jaxft.models.layers import project
 from jaxft.models.rope import rotate
 from jaxft.tracking.summaries import describe_parameters
 
@@ -108,3 +109,15 @@ def test_a_stored_head_that_differs_wins_over_the_tie_flag(tmp_path):
     expected = tiny.torch_logits(tiny.load_torch(folder), ids)
     runs.edit_json(folder / "config.json", tie_word_embeddings=True)
     np.testing.assert_allclose(tiny.base_logits(folder, ids), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 33])
+def test_a_projection_and_its_gradients_are_right_for_few_tokens_and_for_many(tokens):
+    generator = np.random.default_rng(0)
+    inputs, weight, gradient = (
+        generator.normal(size=shape) for shape in ((2, tokens, 40), (50, 40), (2, tokens, 50))
+    )
+    outputs, pull_back = jax.vjp(jax.jit(project), inputs.astype(np.float32), weight.astype(np.float32))
+    expected = inputs @ weight.T, gradient @ weight, np.einsum("rto,rti->oi", gradient, inputs)
+    for ours, exact in zip((outputs, *pull_back(gradient.astype(np.float32))), expected, strict=True):
+        np.testing.assert_allclose(ours, exact, atol=2e-5, rtol=0)
