@@ -15,7 +15,7 @@ from jaxft.data.encode import Split
 from jaxft.errors import UserError
 from jaxft.system import cache, storage, terminal
 
-_STARTS = "starts.npy"
+STARTS_FILE = "starts.npy"
 _TOKENS_SHOWN = 24
 
 
@@ -69,7 +69,7 @@ class Marker:
 
             with storage.staged_folder(folder, replace=False) as staging:
                 write_corpus(staging, sequences())
-                np.save(staging / _STARTS, np.array(starts, np.int64))
+                np.save(staging / STARTS_FILE, np.array(starts, np.int64))
                 storage.write_json(staging / "notes.json", notes)
         counted = Counter(storage.read_json(folder / "notes.json"))
         return dataclasses.replace(split, folder=folder, notes=split.notes + counted)
@@ -134,7 +134,7 @@ class Marked(Sequence[TokenSequence]):
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.corpus = Corpus(folders)
-        self.starts = np.concatenate([np.load(folder / _STARTS) for folder in folders])
+        self.starts = np.concatenate([np.load(folder / STARTS_FILE) for folder in folders])
 
     def __len__(self) -> int:
         return len(self.corpus)

@@ -121,6 +121,17 @@ def summarize(work: Work, reports: dict[str, list[Report]], peak: float) -> None
     examples = np.array([len(step) for step in work.steps])
     tokens = np.array([sum(len(corpus[index].ids) for index in step) for step in work.steps])
     seconds = {name: np.array([each["seconds"] for each in own]) for name, own in reports.items()}
+    if "peer" in reports:  # Its time is scaled to the whole step: by prompts, or in training by tokens.
+        cost = (lambda index: 1) if work.stop_tokens else (lambda index: len(corpus[index].ids))
+        whole, part = (
+            np.array([sum(map(cost, step)) for step in each]) for each in (work.steps, work.peer_steps)
+        )
+        seconds["peer"] *= whole / part
+    if once := reports["jaxft"][0].get("prefixes"):
+        say(
+            f"An epoch's prefixes take jaxft {once:.1f} s, once. Each step bears its examples' share of that."
+        )
+        seconds["jaxft"] += once * examples / len(corpus)
     memory = {name: max(each["memory"] for each in own) for name, own in reports.items()}
     say(f"{examples.sum()} examples of {tokens.sum():,} tokens; overall, then the median and range by step:")
     for name, own in reports.items():
@@ -143,6 +154,7 @@ def summarize(work: Work, reports: dict[str, list[Report]], peak: float) -> None
     say(f"jaxft's peak memory, as a multiple of the peer's: {memory['jaxft'] / memory['peer']:.2f}")
     if work.stop_tokens:
         ours, theirs = (own[0]["answers"] for own in reports.values())
+        ours = [ours[index] for index in work.peer_steps[0]]
         if fault := disagreement(ours, theirs, work.facts["dtype"]):
             raise SystemExit(f"The peer did other work: {fault}.")
         same = sum(a == b for a, b in zip(ours, theirs, strict=True))

@@ -1,7 +1,9 @@
 """jaxft's side of the benchmark."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -9,23 +11,28 @@ import safetensors.numpy
 
 from benchmarking.work import LEARNING_RATE, Work, product_rate, serve, timed
 from jaxft.adapters.adapted import AdaptedModel
+from jaxft.commands import fitting, phases
 from jaxft.commands.data_setup import evaluation_packing, training_packing
 from jaxft.commands.model_setup import open_model
 from jaxft.config import loading
 from jaxft.config.keys import Config
 from jaxft.data.batch import Batch
+from jaxft.data.constant import ConstantStream
 from jaxft.data.corpus import TokenSequence
+from jaxft.data.marker import Marked
 from jaxft.data.pack import pack, plan_once
-from jaxft.data.stream import Stream
+from jaxft.data.stream import Span, StepData, Stream
 from jaxft.decoding.generator import Generator
 from jaxft.devices import sharding
 from jaxft.models.base import Weights
+from jaxft.models.decoder import Decoder
 from jaxft.models.layers import project
 from jaxft.models.losses import target_losses
 from jaxft.system import terminal
 from jaxft.training import state, throughput
+from jaxft.training.constant_step import ConstantStep
 from jaxft.training.optimizer import make_optimizer
-from jaxft.training.step import make_step
+from jaxft.training.store import Store
 from jaxft.training.throughput import step_flops
 
 
@@ -57,12 +64,15 @@ def check(work: Work) -> dict[str, Any]:
         matrix, multiply = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(project)
         return lambda repeats: jax.block_until_ready([multiply(matrix, matrix) for _ in range(repeats)])
 
-    lora = {name: exported.config[name] for name in ("r", "lora_alpha", "lora_dropout", "target_modules")}
+    names = "r", "lora_alpha", "lora_dropout", "target_modules", "alora_invocation_tokens"
+    lora = {name: exported.config[name] for name in names if name in exported.config}
     weights = frozen | trainable
     return {
         "result": answer(config, adapted, work)(weights, sample)
         if work.stop_tokens
-        else mean_loss(config, adapted, weights, sample),
+        else mean_loss(
+            config, adapted, weights, marked(work, "sample") if adapted.adapter.marker else sample
+        ),
         "product_rate": product_rate(square, device.platform == "cpu"),
         "rated_peak": throughput.peak_flops(device.device_kind, dtype),
         "version": f"jax {jax.__version__}",
@@ -72,6 +82,10 @@ def check(work: Work) -> dict[str, Any]:
         "dtype": dtype.name,
         "lora": lora,
     }
+
+
+def marked(work: Work, name: str) -> Marked:
+    return Marked([Path(work.folder, name)])
 
 
 def mean_loss(
@@ -87,7 +101,8 @@ def answer(
     config: Config, adapted: AdaptedModel, work: Work
 ) -> Callable[[Weights, Sequence[TokenSequence]], list[list[int]]]:
     limit = config.evaluation.max_new_tokens
-    generator = Generator(adapted.model, evaluation_packing(config, adapted), limit, work.stop_tokens)
+    packing = dataclasses.replace(evaluation_packing(config, adapted), row_length=config.model.max_length)
+    generator = Generator(adapted.model, packing, limit, work.stop_tokens)
     return lambda weights, prompts: generator(weights, [prompt.ids.tolist() for prompt in prompts])
 
 
@@ -95,7 +110,7 @@ def generate(work: Work) -> dict[str, Any]:
     config, adapted, trainable, frozen = open_work(work)
     compiling: list[float] = []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration_secs, **_: compiling.append(duration_secs * ("/core/compile/" in event))
+        lambda event, duration_secs, **_: compiling.append(duration_secs * ("backend_compile" in event))
     )
     seconds, answers = timed(answer(config, adapted, work), frozen | trainable, work.corpus("examples"))
     return {
@@ -106,30 +121,67 @@ def generate(work: Work) -> dict[str, Any]:
     }
 
 
+def time_prefixes(store: Store, constant: ConstantStream, weights: Weights, steps: list[StepData]) -> float:
+    """Computes those of these steps, and from that gives the seconds that all of the epoch's take."""
+    wanted = list({span.prefix for data in steps for row in data.spans for span in row})
+
+    def compute(prefixes: list[int]) -> None:
+        keys = sum(len(constant.prefixes[prefix]) for prefix in prefixes)
+        store.fetch(weights, [[Span(prefix, 0, 0) for prefix in prefixes]], keys)
+        jax.block_until_ready(store.pool)
+
+    compute([len(constant.prefixes) - 1])
+    seconds, _ = timed(compute, wanted)
+    return seconds * constant.stored_tokens() / sum(len(constant.prefixes[prefix]) for prefix in wanted)
+
+
 def train(work: Work) -> dict[str, Any]:
     config, adapted, trainable, frozen = open_work(work)
-    mesh, corpus = adapted.runtime.mesh, work.corpus("examples")
+    model, corpus, optimizer = adapted.model, work.corpus("examples"), make_optimizer(config.optimizer)
+    mesh, room = model.runtime.mesh, fitting.room_here(model)
     stream, shards = (
         Stream(corpus, training_packing(config, adapted), config.train, config.seed),
         sharding.shard_count(mesh, "row"),
     )
-    optimizer = make_optimizer(config.optimizer)
-    current = state.initial_state(adapted.model, optimizer, trainable)
+    constant = (
+        ConstantStream(stream, marked(work, "examples"), stream.steps) if adapted.adapter.marker else None
+    )
+    kind: fitting.Step = (
+        phases.StepOverConstants(constant) if constant else fitting.OrdinaryStep(stream.target_length)
+    )
+    start, (config, fitted) = timed(fitting.fastest, config, model, kind, room)
+    current, stream.train, step = (
+        state.initial_state(model, optimizer, trainable),
+        config.train,
+        fitted.program,
+    )
 
-    def arguments(done: int) -> tuple[Any, ...]:
-        batch = sharding.place_rows(stream.step_data(done, shards).batch, mesh, None)
-        return current, frozen, batch, np.float32(LEARNING_RATE), np.uint32(config.seed), np.uint32(done)
+    def data(done: int) -> StepData:
+        return constant.step_data(done, config.train, shards) if constant else stream.step_data(done, shards)
 
-    start, step = timed(lambda: make_step(adapted.model, optimizer).lower(*arguments(0)).compile())
+    def placed(done: int) -> Any:
+        return data(done) if constant else sharding.place_rows(data(done).batch, mesh, None)
 
-    def take(done: int) -> None:
+    def take(done: int, inputs: Any = None) -> None:
         nonlocal current
-        current, metrics = step(*arguments(done))
+        scalars = np.float32(LEARNING_RATE), np.uint32(config.seed), np.uint32(done)
+        current, metrics = step(current, frozen, inputs or placed(done), *scalars)
         if not metrics.applied:
             raise SystemExit("jaxft's loss or gradient is not finite.")
 
+    prefixes = 0.0
+    if constant:
+        constant.prefixes.append(constant.prefixes[0][:1])  # `time_prefixes` compiles on the last.
+        needed = constant.stored_tokens([row for done in work.numbers for row in constant.rows(done)])
+        size = phases.StepOverConstants(constant).pool_tokens(config, model, room)
+        store = Store(cast(Decoder, model), constant.prefixes, size, 0)
+        if needed > size:
+            raise SystemExit("The timed steps' prefixes must fit train.prefix_memory.")
+        step = ConstantStep(model, optimizer, step, store, constant.keys_in_a_row)
+        prefixes = time_prefixes(store, constant, frozen | current.trainable, [*map(data, work.numbers)])
+        take(0, dataclasses.replace(data(0), spans=()))  # With no rows, to compile the update.
     if sharding.platform(mesh) != "cpu":  # There a program's first run is no slower than the next.
-        take(0)
+        take(work.numbers[0])
     seconds = [timed(take, done)[0] for done in work.numbers]
     memory = throughput.peak_memory(jax.local_devices())
 
@@ -140,9 +192,10 @@ def train(work: Work) -> dict[str, Any]:
     return {
         "start": start,
         "seconds": seconds,
+        "prefixes": prefixes,
         "memory": memory,
-        "flops": [step_flops(adapted.model, stream.step_data(done, shards).batch) for done in work.numbers],
-        "input": sum(timed(arguments, done)[0] for done in work.numbers),
+        "flops": [step_flops(model, data(done).batch) for done in work.numbers],
+        "input": sum(timed(placed, done)[0] for done in work.numbers),
         "unshared_flops": [step_flops(adapted.model, unshared(examples)) for examples in work.steps],
     }
 

@@ -90,7 +90,7 @@ class Training(Peer):
     def loss(self, batch: Any, count: int) -> Any:
         ids = torch.tensor(batch.ids, dtype=torch.long, device=self.device)
         targets = torch.tensor(batch.trained.nonzero()[0], device=self.device)
-        logits = self.model(ids[None], logits_to_keep=targets - 1, use_cache=False).logits[0]
+        logits = self.model(input_ids=ids[None], logits_to_keep=targets - 1, use_cache=False).logits[0]
         return torch.nn.functional.cross_entropy(logits.float(), ids[targets], reduction="sum") / count
 
     def prepare(self, examples: Examples) -> tuple[Sequence[Any], int]:
@@ -195,10 +195,10 @@ def measure(work: Work, setting: Sequence[str]) -> dict[str, Any]:
     corpus = work.corpus("examples")
     if work.stop_tokens:
         generation = Generation(work, setting)
-        whole, answers = timed(generation.run, corpus)
+        whole, answers = timed(generation.run, [corpus[index] for index in work.peer_steps[0]])
         return {"start": 0.0, "seconds": [whole], "answers": answers, "memory": generation.memory()}
     peer = training(work, setting)
-    steps = [peer.prepare([corpus[index] for index in examples]) for examples in work.steps]
+    steps = [peer.prepare([corpus[index] for index in examples]) for examples in work.peer_steps]
     # A GPU's libraries tune themselves for each new length, so there every step is rehearsed.
     # So is a compiled setting whose shapes the sample may lack.
     may_recompile = "compile" in setting and {"pairs", "packing", "checkpointing"} & {*setting}

@@ -27,6 +27,8 @@ class Work:
     """Empty for training."""
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What jaxft's check found, and the peer must match: the precision, the device and the LoRA."""
+    peer_steps: list[list[int]] = dataclasses.field(default_factory=list)
+    """Those of each step's examples that the peer is timed on."""
 
     def corpus(self, name: str) -> Corpus:
         return Corpus([Path(self.folder, name)])

@@ -1,0 +1,212 @@
+"""What does sharing cost in quality? Held-out loss and accuracy against training time.
+
+Every run takes one epoch over the same questions, the same number in each step: unshared, in trees, or over
+constant prefixes. It is scored on BIRD's dev databases, which no run has seen.
+"""
+
+import argparse
+import dataclasses
+import functools
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
+
+from jaxft.commands import cli, data_setup
+from jaxft.commands.model_setup import open_model
+from jaxft.config import loading
+from jaxft.config.keys import TrainConfig
+from jaxft.data.batch import Batch
+from jaxft.data.constant import ConstantStream
+from jaxft.data.corpus import Selection
+from jaxft.data.marker import Marked
+from jaxft.data.pack import pack
+from jaxft.data.rows import Packing, Planner
+from jaxft.data.stream import Stream
+from jaxft.models.base import Weights
+from jaxft.models.earlier import Reads
+from jaxft.runs.history import History
+from jaxft.system import terminal
+from jaxft.tasks import Context, Example
+from jaxft.tasks.bird import BirdTask
+from jaxft.training.objective import loss_and_gradients
+from jaxft.training.optimizer import descend, learning_rate, make_optimizer
+from jaxft.training.store import Store, from_pool
+
+KEYS = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model.remat": "dots",
+    "adapter.targets": "all-linear",
+    "adapter.starts_at": BirdTask().starts_at(),
+    "optimizer.learning_rate": "1e-3",
+    "optimizer.warmup_steps": "2",
+    "evaluation.max_new_tokens": "96",
+}
+WAY = re.compile(r"trees-(?P<size>\d+)|constant(?:-thaw-(?P<thaw>0\.\d+))?")
+THAWED_TREE_SIZE = 8
+
+
+@dataclasses.dataclass(kw_only=True)
+class ShortSchemas(BirdTask):
+    """Leaves out the databases whose prompts are long, to save time."""
+
+    longest: int = 0
+
+    def examples(self, split: str, context: Context) -> Iterator[Example]:
+        whole = dataclasses.replace(context, max_length=sys.maxsize, room=sys.maxsize)
+        for example in super().examples(split, whole):
+            if not self.longest or example.messages[0]["content"].index(self.starts_at()) <= self.longest:
+                yield example
+
+
+class Study:
+    def __init__(self, options: argparse.Namespace, keys: dict[str, str]) -> None:
+        self.config, self.adapted = config, adapted = open_model(loading.resolve({}, keys))
+        self.marker, encoder, self.per_step = (
+            adapted.adapter.marker,
+            adapted.base.example_encoder,
+            options.per_step,
+        )
+        assert self.marker
+        train = encoder.split(
+            ShortSchemas(path=options.data, longest=options.longest), "train", limit=options.questions
+        )
+        self.marked = Marked([self.marker.cut(train, "train").folder])
+        databases = {example.info["db_id"] for example in train.conversations}
+        terminal.say(
+            f"{len(self.marked)} questions on {len(databases)} databases, of "
+            f"{np.mean([len(ids) for ids, _ in self.marked]):.0f} tokens, "
+            f"{self.marked.starts.mean():.0f} before the marker"
+        )
+        tasks = {"bird": BirdTask(path=options.dev or options.data)}
+        (dev,) = data_setup.read_splits(
+            dataclasses.replace(config, tasks=tasks), adapted.base, "validation", marker=self.marker
+        )
+        self.evaluator = data_setup.make_evaluator(config, adapted, dev)
+        self.frozen, self.optimizer = adapted.load_frozen(), make_optimizer(config.optimizer)
+        self.add_row, self.update = (
+            jax.jit(self._add_row),
+            jax.jit(functools.partial(descend, self.optimizer)),
+        )
+        self.compiling = 0.0
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
+        self.compiling += duration_secs * ("backend_compile" in event)
+
+    def _add_row(
+        self,
+        total: Weights,
+        trainable: Weights,
+        frozen: Weights,
+        row: Batch,
+        seed: Any,
+        stored: tuple[Any, Reads] | None,
+    ) -> Weights:
+        keys, earlier = jax.random.key(seed)[None], from_pool(*stored) if stored else None
+        _, gradients = loss_and_gradients(self.adapted.model, trainable, frozen, row, keys, earlier)
+        return jax.tree.map(jnp.add, total, gradients)
+
+    def score(self, trainable: Weights, *, is_activated: bool) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            scores = self.evaluator(
+                self.frozen | trainable, Path(folder), "", self.marker if is_activated else None
+            )
+        return scores["bird/loss"], scores[f"bird/{BirdTask.metrics[0]}"]
+
+    def run(self, way: str, seed: int) -> tuple[float, ...]:
+        """The held-out loss and accuracy, the seconds of training, and the databases in a step."""
+        chosen, corpus, model = WAY.fullmatch(way), self.marked.corpus, self.adapted.model
+        assert chosen
+        # To the planner a step is one row, of any length and `per_step` examples.
+        size, one_row = int(chosen["size"] or THAWED_TREE_SIZE), TrainConfig(rows_per_step=1)
+        stream = Stream(corpus, Packing(sys.maxsize, size, self.per_step), one_row, seed)
+        stream.packing, history = Packing(sys.maxsize, size), History("")
+        history.plan_thaw(thaw := float(chosen["thaw"] or 0), stream.steps)
+        constant = ConstantStream(stream, self.marked, history.thaws_after if thaw else stream.steps)
+        store = Store(model, constant.prefixes, constant.stored_tokens(), 0)  # type: ignore[arg-type]
+        constant_steps = 0 if chosen["size"] else constant.steps
+
+        trainable, generator = self.adapted.initial_trainable(seed), np.random.default_rng(seed)
+        moments, databases = self.optimizer.init(trainable), []
+        started = time.perf_counter() - self.compiling
+        for done in range(stream.steps):
+            stored = None
+            if done < constant_steps:
+                data = constant.step_data(done, one_row, 1)
+                reads = store.fetch(self.frozen | trainable, data.spans, constant.keys_in_a_row)
+                rows, examples, stored = (
+                    [Batch._make(array[0] for array in data.batch)],
+                    data.examples,
+                    (store.pool, reads),
+                )
+            else:
+                examples = [index for tree in stream.rows(done)[0] for index in tree]
+                own, length = Selection(corpus, examples), self.config.row_length
+                rows = [
+                    pack(own, [row], length, 1)[0] for row in Planner(own, Packing(length, size)).in_order()
+                ]
+            databases.append(len({constant.prefix_of[index] for index in examples}))
+            count, gradients = (
+                sum(row.target_weight.sum() for row in rows),
+                jax.tree.map(jnp.zeros_like, trainable),
+            )
+            for row in rows:
+                row = row._replace(target_weight=row.target_weight / count)
+                gradients = self.add_row(
+                    gradients, trainable, self.frozen, row, generator.integers(2**31), stored
+                )
+            rate = learning_rate(self.config.optimizer, done, stream.steps)
+            trainable, moments = jax.block_until_ready(self.update(trainable, moments, gradients, rate))
+        seconds = time.perf_counter() - self.compiling - started
+        return (
+            *self.score(trainable, is_activated=constant_steps == stream.steps),
+            seconds,
+            float(np.mean(databases)),
+        )
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="a folder that holds BIRD's train split")
+    parser.add_argument("--dev", help="one that holds dev with its rows (default: the same)")
+    parser.add_argument("--questions", type=int, default=2048)
+    parser.add_argument("--longest", type=int, default=0, help="characters in a train schema (default: any)")
+    parser.add_argument("--per-step", type=int, default=32, help="examples in a step")
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        default=["trees-1", "trees-8", "constant", "constant-thaw-0.25"],
+        help="trees-SIZE, constant or constant-thaw-SHARE",
+    )
+    parser.add_argument("--seeds", type=int, default=2)
+    arguments, overrides = loading.split_overrides(arguments)
+    options = parser.parse_args(arguments)
+    if unknown := [way for way in options.ways if not WAY.fullmatch(way)]:
+        parser.error(f"--ways has no {unknown[0]}")
+    terminal.quiet_libraries()
+    study = Study(options, KEYS | overrides)
+    loss, accuracy = study.score(study.adapted.initial_trainable(0), is_activated=False)
+    terminal.say(f"before training: loss {loss:.3f}, accuracy {accuracy:.1f}")
+    for way in options.ways:
+        losses, accuracies, seconds, databases = np.transpose(
+            [study.run(way, n) for n in range(options.seeds)]
+        )
+        terminal.say(
+            f"{way}: {databases.mean():.1f} databases in a step; "
+            f"{seconds.mean():.0f} s, by seed {seconds.round()}; "
+            f"loss {losses.mean():.3f}, by seed {losses.round(3)}; accuracy by seed {accuracies.round(1)}"
+        )
+
+
+if __name__ == "__main__":
+    cli.run(main)
