@@ -43,6 +43,8 @@ def require_constant_prefix(
     base: BaseModel, modules: Sequence[str], saved_modules: Sequence[str], rows: Sequence[int]
 ) -> None:
     """Refuses whatever else would train and change the keys and values before the marker."""
+    if "head" in modules:
+        raise UserError("adapter.starts_at is for LoRA on the layers. Take the head out of adapter.targets.")
     causes = ["the embedding in adapter.targets"] * ("embedding" in modules)
     causes += ["training the rows of tokens"] * bool(base.new_tokens or rows)
     causes += [

@@ -64,6 +64,10 @@ class Adapter:
         thawed.marker = None
         return thawed
 
+    def as_loaded(self) -> Self:
+        """The adapter as `folders` hold it, whatever the config would change for training it further."""
+        return self
+
     @property
     def why_unmergeable(self) -> str:
         """Empty if it can be merged into the base's weights."""

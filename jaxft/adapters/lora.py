@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +78,9 @@ class Lora(Adapter):
             self.config = dataclasses.replace(
                 self.config, starts_at=self.config.starts_at or self.marker.text
             )
+
+    def as_loaded(self) -> Self:
+        return self.thawed() if self.marker and self.folders and not self._stored_marker else self
 
     @property
     def why_unmergeable(self) -> str:

@@ -39,6 +39,8 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     config, adapted = model_setup.open_model(asked, earlier["run"] if earlier else None)
     data_setup.describe_model(config, adapted)
     marker = adapted.adapter.marker
+    if marker and not adapted.adapter.as_loaded().marker:
+        terminal.warn("The loaded adapter acts on all tokens, and adapter.starts_at switches it off on some.")
     train, validation = data_setup.read_splits(config, adapted.base, "train", "validation", marker=marker)
     other = resuming.run_of(config.checkpoint.resume_from)
     config = data_setup.with_tree_size(config, train, other.record() if other else earlier)

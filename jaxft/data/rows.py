@@ -170,6 +170,8 @@ def choose_tree_size(sequences: Sequence[TokenSequence], row_length: int, rows: 
 
     With fewer different prefixes than that, it holds a tree for each.
     """
+    if not sequences:
+        return 1
     sample = [sequences[index] for index in range(0, len(sequences), 1 + len(sequences) // _MOST_SAMPLED)]
     groups = [[sample[index].ids for index in group] for group in sharing_groups(sample, row_length)]
     shared = sum(len(group) * min(common_prefix(group[0], ids) for ids in group) for group in groups)

@@ -30,6 +30,7 @@ _FEWEST_SLOTS = 4
 # The pool holds the longest prompt, and this many more tokens for each slot.
 _PLACES_FOR_A_SLOT = 128
 _BYTES_FOR_SLOTS = 3 * 2**30
+_USUAL_PROMPT = 8192  # A pool for longer ones would slow every answer, so it waits until one comes.
 
 
 def ignore(count: int) -> None:
@@ -86,13 +87,13 @@ class BaseGenerator(abc.ABC):
 
 
 class Generator(BaseGenerator):
-    """Generates with a decoder-only model. Its programs' shapes do not depend on the prompts."""
+    """Generates with a decoder-only model. Its programs do not depend on the number of prompts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._mesh = self.model.runtime.mesh
         self._rows = sharding.shard_count(self._mesh, "row")
-        self._prepare(self.packing.row_length)
+        self._prepare(min(self.packing.row_length, _USUAL_PROMPT))
 
     def _prepare(self, longest: int) -> None:
         model, self._longest = self.model, longest
@@ -143,11 +144,16 @@ class Generator(BaseGenerator):
         return answers
 
     def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
+        self._make_room(prompts)
         chunk, *slots = sharding.abstract_rows((self._empty_chunk(), *self._empty_slots()), self._mesh)
         return [
             self._prefill.lower(weights, self._cache, chunk),
             self._decode.lower(weights, self._cache, *slots),
         ]
+
+    def _make_room(self, prompts: Prompts) -> None:
+        if (longest := max(map(len, prompts))) > self._longest:
+            self._prepare(max(longest, min(1 << longest.bit_length(), self.packing.row_length)))
 
     def _empty_chunk(self) -> Chunk:
         return Chunk.empty(self._rows, self._chunk, self._keys, self._places)
@@ -160,8 +166,7 @@ class Generator(BaseGenerator):
     def _lanes(self, prompts: Prompts) -> list[Lane]:
         """One for each row of devices. Sorted prompts are dealt in runs, so few prefixes fall into two."""
         longest, root = max(map(len, prompts)), self.model.prefix_length
-        if longest > self._longest:
-            self._prepare(longest)
+        self._make_room(prompts)
         numbered = [(number, np.array(ids, np.int32)) for number, ids in enumerate(prompts)]
         numbered.sort(key=lambda each: sort_key(each[1][:-1]))
         shares = self.packing.tree_size > 1 and not self.model.spec.rope.depends_on_length(longest + root)

@@ -16,6 +16,8 @@ from jaxft.runs.folder import RunFolder
 from jaxft.system import cache, storage
 from jaxft.system.storage import Place
 
+_TREE_SIZE = "max_examples_per_tree"
+
 Record = dict[str, Any]
 """A run's `config.json`: the config as JSON, and under "run" what it was trained from."""
 
@@ -26,6 +28,10 @@ def choose_folder(first: RunFolder, asked: Record, steps: int | None) -> RunFold
     names = (f"{first.path}-{cache.digest(key)[:8]}" for key in (settings, [settings, length]))
     folders = [first, *(RunFolder(storage.locate(name)) for name in names)]
     taken, choice = [folder for folder in folders if folder.record()], asked["checkpoint"]["resume_from"]
+    if asked["data"][_TREE_SIZE] == "auto":  # It shares these folders with the default size.
+        taken.sort(
+            key=lambda each: each.existing_record()["data"][_TREE_SIZE] != Config().data.max_examples_per_tree
+        )
     for folder in reversed(taken):
         if not other_settings(folder, asked, steps):
             return folder
@@ -54,6 +60,8 @@ def other_settings(folder: RunFolder, asked: Record, steps: int | None) -> list[
         del now["model.dtype"]
     changed = [key for key in now if before.get(key, now[key]) != now[key]]
     changes = [f"{key}: {before[key]!r} -> {now[key]!r}" for key in changed]
+    if (size := asked["data"][_TREE_SIZE]) not in ("auto", record["data"][_TREE_SIZE]):
+        changes.append(f"data.{_TREE_SIZE}: {record['data'][_TREE_SIZE]} -> {size}")
     if is_finished:
         # Early stopping ends a run before the length that its schedule was made for.
         old, new = record["train"], asked["train"]

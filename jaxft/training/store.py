@@ -39,7 +39,7 @@ class Store:
 
     def __init__(self, model: Decoder, prefixes: Sequence[np.ndarray], tokens: int, host_bytes: int) -> None:
         """The pool holds `tokens`. Prefixes that must leave it go to the host, up to `host_bytes`."""
-        self._model, self._prefixes, self._mesh = model, prefixes, model.runtime.mesh
+        self._prefixes, self._mesh = prefixes, model.runtime.mesh
         self._shapes, self._host_tokens = (
             abstract_pool(model, tokens),
             host_bytes // token_bytes(model.spec, model.runtime),
@@ -50,7 +50,8 @@ class Store:
         self._places: dict[int, np.ndarray] = {}  # By prefix; the latest used comes last.
         self._on_host: dict[int, list[Any]] = {}
         placement, replicated = self._shapes[0].sharding, sharding.replicated(self._mesh)
-        self._extend = jax.jit(self._run_chunk, donate_argnums=1, out_shardings=placement)
+        # No program refers back to the store, so its pool is freed as soon as the store is dropped.
+        self._extend = jax.jit(functools.partial(_extended, model), donate_argnums=1, out_shardings=placement)
         self._write = jax.jit(_written, donate_argnums=0, out_shardings=placement)
         self._read = jax.jit(_read, out_shardings=replicated)
 
@@ -117,10 +118,11 @@ class Store:
                     chunk.reads.put(row, 0, places[:start], 0, count)
                 self.pool = self._extend(weights, self.pool, sharding.place_rows(chunk, self._mesh))
 
-    def _run_chunk(self, weights: Weights, pool: KeysValues, chunk: Chunk) -> KeysValues:
-        earlier, model = from_pool(pool, chunk.reads), self._model.bind(weights)
-        _, own = model.after(earlier, chunk.tokens, chunk.positions, chunk.visible_until, chunk.lengths)
-        return _written(pool, chunk.places, own)
+
+def _extended(model: Decoder, weights: Weights, pool: KeysValues, chunk: Chunk) -> KeysValues:
+    rows = chunk.tokens, chunk.positions, chunk.visible_until, chunk.lengths
+    _, own = model.bind(weights).after(from_pool(pool, chunk.reads), *rows)
+    return _written(pool, chunk.places, own)
 
 
 def _written(pool: KeysValues, places: jax.Array, values: KeysValues) -> KeysValues:

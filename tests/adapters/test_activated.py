@@ -1,6 +1,8 @@
 """`adapter.starts_at` against peft's activated LoRA."""
 
+import gc
 import json
+import weakref
 
 import activated
 import numpy as np
@@ -79,7 +81,7 @@ def test_a_thaw_goes_on_as_ordinary_lora(llama, tmp_path):
     ("family", "options", "keys"),
     [
         ("gemma2", {"sliding_window": 12, "attn_logit_softcapping": 2.0}, {}),
-        ("gpt_neox", {}, {"adapter__targets": "dense,lm_head", "data__packing": "flat"}),
+        ("gpt_neox", {}, {"adapter__targets": "dense", "data__packing": "flat"}),
         ("llama", {}, {"data__packing": "none", "train__rows_per_step": 3, "train__microbatches": 2}),
         ("mistral", {"sliding_window": 200}, LONG | {"model__attention": "pallas_gpu"}),
         ("llama", {}, LONG | {"model__attention": "pallas_tpu"}),
@@ -128,6 +130,18 @@ def test_no_bit_depends_on_where_the_prefixes_are_kept(llama, monkeypatch):
     assert counts[:2] == [(12, 12, False), (12, 12, True)] and counts[2][0] > 12
 
 
+def test_the_pool_is_freed_with_its_phase_and_waits_for_no_garbage_collection(llama):
+    run = Run(llama)
+    run.train()
+    store = weakref.ref(run.phases[0].step.store)
+    gc.disable()
+    try:
+        run.phases.clear()
+        assert store() is None
+    finally:
+        gc.enable()
+
+
 ON_A_MESH = """
 import json, sys, activated
 def result(**mesh):
@@ -170,6 +184,7 @@ def test_an_adapter_from_peft_brings_its_marker(llama, tmp_path):
         ({"adapter__kind": "prefix"}, "is for LoRA"),
         ({"adapter__kind": "none"}, "is for LoRA"),
         ({"adapter__targets": "embed_tokens,q_proj"}, "the embedding in adapter.targets would change"),
+        ({"adapter__targets": "lm_head"}, "Take the head out"),
         ({"adapter__modules_to_save": "input_layernorm"}, "modules_to_save .* would change"),
         ({"model__special_tokens": "<new>"}, "rows of tokens would change"),
         ({"adapter__starts_at": "", "adapter__thaw": 0.5}, "ends what adapter.starts_at begins"),

@@ -54,6 +54,12 @@ def test_a_thawed_run_exports_an_ordinary_adapter_and_its_earlier_checkpoints_st
         config, {"model.name": str(thawed / "export"), "output_dir": str(tmp_path / "scores")}
     )
     assert merged.scores["echo/loss"] == pytest.approx(results["echo/loss"], abs=1e-4)
+    keys = {
+        "adapter.load_from": str(thawed),
+        "adapter.starts_at": "more:",
+        "output_dir": str(tmp_path / "loaded"),
+    }
+    assert api.evaluate(config, keys).scores["echo/loss"] == pytest.approx(results["echo/loss"], abs=1e-6)
     api.export(thawed, tmp_path / "early", checkpoint=6, format="peft")
     assert marker_in(tmp_path / "early")
 
@@ -110,3 +116,6 @@ def test_an_automatic_tree_size_is_recorded_and_a_begun_run_keeps_its_own(config
     keys = {"data.max_examples_per_tree": "auto", "train.steps": 2}
     assert api.train(config, keys).folder == begun and size(begun) == 8
     assert size(api.train(config, keys | {"overwrite": True}).folder) not in (8, "auto")
+    assert api.train(config, {"train.steps": 1}).folder != begun == api.train(config, keys).folder
+    with pytest.raises(UserError, match="has no training example"):
+        api.train(config, keys | {"model.max_length": 4})
