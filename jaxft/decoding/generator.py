@@ -115,7 +115,10 @@ class Generator(BaseGenerator):
 
         def decode(weights: Weights, cache: Cache, slots: Slots, sees: jax.Array) -> tuple[Slots, Cache]:
             loop = TokenLoop(model.bind(weights), self.sampling, self.stop_tokens, sees)
-            return loop.until_one_ends(slots, cache)
+            slots, cache = loop.until_one_ends(slots, cache)
+            # Gathering what the loop leaves alone would not have to wait for it. CPU hosts then start the
+            # two in different orders, and each waits for the other forever.
+            return slots._replace(noise=None, sample=None), cache
 
         self._start = jax.jit(start, out_shardings=placed)
         self._prefill = jax.jit(prefill, donate_argnums=1, out_shardings=placed)
@@ -201,8 +204,9 @@ class Generator(BaseGenerator):
                     sees[row, slot], sees[row, slot, path] = False, True
             if not (was_busy := slots.is_busy).any():
                 return [[samples[number] for number in sorted(samples)] for samples in found]
-            slots, cache = self._decode(weights, cache, *sharding.place_rows((slots, sees), self._mesh))
-            slots = Slots._make(map(np.array, jax.device_get(slots)))
+            after, cache = self._decode(weights, cache, *sharding.place_rows((slots, sees), self._mesh))
+            after = jax.device_get(after)._replace(noise=slots.noise, sample=slots.sample)
+            slots = Slots._make(map(np.array, after))
             for row, slot in np.argwhere(was_busy & ~slots.is_busy):
                 number, sample, _ = lanes[row].release(slot)
                 found[number][sample] = self._until_stop(slots.answer[row, slot].tolist())

@@ -104,7 +104,7 @@ def test_a_kernel_that_does_not_compile_is_refused(checked_on_the_cpu, capsys):
     assert_refused(capsys, HEADS, "failed to compile or run")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Faulty(XlaKernel):
     fault: str
 
@@ -124,5 +124,5 @@ class Faulty(XlaKernel):
     [("window", "output"), ("offset", "output"), ("nan", "query gradient"), ("one block", "key gradient")],
 )
 def test_a_kernel_that_is_wrong_is_refused(checked_on_the_cpu, monkeypatch, capsys, fault, result):
-    monkeypatch.setattr(backends, "load_kernel", lambda *_: Faulty(128, fault))
+    monkeypatch.setattr(backends, "load_kernel", lambda *_: Faulty(128, fault=fault))
     assert_refused(capsys, dataclasses.replace(HEADS, window=4096), f"its {result} differs")

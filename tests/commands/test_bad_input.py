@@ -143,7 +143,7 @@ def with_remote_code(model):
         (lambda model: (model / "model.safetensors").rename(model / "pytorch_model.bin"), "never unpickles"),
         (
             lambda model: runs.edit_json(model / "config.json", model_type="own"),
-            "Supported: unquantised llama",
+            "Supported: gemma2, gemma3",
         ),
         (with_remote_code, "Cannot load the tokenizer"),
     ],

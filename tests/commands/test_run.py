@@ -57,7 +57,7 @@ def test_a_lora_checkpoint_holds_no_base_weights(unbroken):
 
 
 def test_patience_survives_a_resume(config, tmp_path, monkeypatch):
-    scores = lambda self, weights, folder, step: {"echo/exact": 50.0 * (step == "2"), "echo/loss": 1.0}  # noqa: E731
+    scores = lambda self, weights, folder, step, _: {"echo/exact": 50.0 * (step == "2"), "echo/loss": 1.0}  # noqa: E731
     monkeypatch.setattr(evaluator.Evaluator, "__call__", scores)
     runs.train(config, tmp_path, evaluation__every=1, train__steps=5)
     runs.train(config, tmp_path, evaluation__every=1, train__steps=20)
@@ -67,7 +67,7 @@ def test_patience_survives_a_resume(config, tmp_path, monkeypatch):
 def test_training_compiles_its_step_once(config, tmp_path, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         runs.train(config, tmp_path, train__steps=9, evaluation__every=3, adapter__kind="none")
-    for name in ("train_step", "_decode"):
+    for name in ("train_step", "prefill", "decode"):
         assert sum(message.startswith(f"Compiling jit({name})") for message in caplog.messages) == 1
     assert not (tmp_path / "adapter").exists()
     assert runs.contents(tmp_path / "export")
