@@ -46,7 +46,7 @@ def run_evaluation(
         raise UserError(f"{out.path} holds a run, whose results would be replaced. Use --run {out.path}.")
     storage.require_writable(out.path, f"output_dir={out.path}")
     data_setup.describe_model(config, adapted)
-    adapter = tuned.adapter if tuned else adapted.adapter.as_loaded()
+    marker = (tuned.adapter if tuned else adapted.adapter.as_loaded()).marker
     (splits,) = data_setup.read_splits(config, adapted.base, split, marker=adapted.adapter.marker)
     if not splits and not config.evaluation.passkeys:
         raise UserError(f"No task has a {split} split.")
@@ -54,9 +54,7 @@ def run_evaluation(
     summaries.describe_placement(adapted.model)
     trainable = tuned.trainable if tuned else adapted.initial_trainable(config.seed)
     weights = adapted.load_frozen() | trainable
-    scores = data_setup.make_evaluator(config, adapted, splits)(
-        weights, out.predictions, str(step), adapter.marker
-    )
+    scores = data_setup.make_evaluator(config, adapted, splits)(weights, out.predictions, str(step), marker)
     out.write_results(scores | {"step": step})
     hosts.gather()
     summaries.show_scores({f"{split} (step {step})": scores})

@@ -150,7 +150,8 @@ def describe_constant(constant: ConstantStream, marker: str, spec: Spec, runtime
     own, (_, unshared) = sum(used_tokens(constant.own, row) for row in rows), _token_counts(stream, rows)
     terminal.say(
         f"LoRA starts at {marker!r}. The {len(constant.prefixes):,} different prefixes before that are "
-        f"constant: {stored:,} tokens, with {in_gib(stored * token_bytes(spec, runtime))} of keys and values."
+        f"constant: {stored:,} tokens, with {in_gib(stored * token_bytes(spec, runtime))} of keys and values "
+        f"in {runtime.dtype.name}."
     )
     terminal.say(
         f"{constant.steps:,} steps of {stream.train.rows_per_step} x {constant.row_length:,} tokens follow; "

@@ -107,6 +107,7 @@ def test_a_rope_that_depends_on_length_leaves_nothing_to_store(tmp_path):
     assert run.constant.stored_tokens() == 0
 
 
+@pytest.mark.slow
 def test_no_bit_depends_on_where_the_prefixes_are_kept(llama, monkeypatch):
     computed, compute, losses, counts = [], Store._compute, [], []
 

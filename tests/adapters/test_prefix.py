@@ -94,7 +94,8 @@ def test_t5s_logits_and_answers_match_peft(tmp_path, layers):
     job = tiny.make_job(base, **PREFIX)
     trainable, frozen = strong_weights(job)
     export_adapter(job.tuned(trainable), tmp_path / "prefix")
-    reference = peft.PeftModel.from_pretrained(tiny_t5.load_torch(base), tmp_path / "prefix")
+    # In float32, PyTorch's own rounding exceeds the tolerance on some CPUs.
+    reference = peft.PeftModel.from_pretrained(tiny_t5.load_torch(base), tmp_path / "prefix").double()
     found, expected = tiny.target_logits(job.model, trainable | frozen, packed()), torch_logits(reference)
     print(f"logits differ by {np.abs(found - expected).max():.1e}")
     np.testing.assert_allclose(found, expected, atol=1e-4)

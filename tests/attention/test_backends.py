@@ -125,4 +125,4 @@ class Faulty(XlaKernel):
 )
 def test_a_kernel_that_is_wrong_is_refused(checked_on_the_cpu, monkeypatch, capsys, fault, result):
     monkeypatch.setattr(backends, "load_kernel", lambda *_: Faulty(128, fault=fault))
-    assert_refused(capsys, dataclasses.replace(HEADS, window=4096), f"its {result} differs")
+    assert_refused(capsys, dataclasses.replace(HEADS, windows=(4096,)), f"its {result} differs")

@@ -52,6 +52,7 @@ def test_a_config_file_reads_the_released_defaults_and_setting_them_counts(llama
     assert (given.model.remat, given.train.microbatches) == ("full", 1)
 
 
+@pytest.mark.slow
 def test_the_first_choice_that_fits_is_taken_and_none_is_passed_over_unseen(tmp_path, accelerator):
     job = tiny.make_job(tiny.save_model(tmp_path, num_hidden_layers=12, intermediate_size=256), **KEYS)
     options = list(fitting.candidates(job.config, job.model, STEP))
@@ -65,6 +66,7 @@ def test_the_first_choice_that_fits_is_taken_and_none_is_passed_over_unseen(tmp_
         assert fitting.fastest(job.config, job.model, STEP, Room(capacity))[0] == expected
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_chose_and_has_the_same_losses(config, tmp_path, accelerator, monkeypatch, capsys):
     keys, logs, chosen = KEYS | {"tasks__echo__count": 400}, [], []
     for free in (2**40, 10**6):

@@ -45,6 +45,7 @@ def test_plan_shows_the_data_and_the_steps_of_the_run_without_weights(config, we
     assert f"takes {steps} steps over 2 epoch" in shown
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_fit_exits_1_with_a_change_that_does(config, weightless):
     keys = runs.flags(
         model__name=weightless,
@@ -67,6 +68,7 @@ def test_a_run_that_does_not_fit_exits_1_with_a_change_that_does(config, weightl
     assert "Try a larger target" in hopeless.stdout and "This fits" not in hopeless.stdout
 
 
+@pytest.mark.slow
 def test_evaluations_cache_counts(config, weightless):
     def planned(new_tokens):
         keys = runs.flags(model__name=weightless, evaluation__max_new_tokens=new_tokens)

@@ -45,6 +45,7 @@ def trajectories(tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", MESHES)
 def test_losses_and_greedy_answers_on_eight_devices_are_those_of_one(trajectories, kind, name):
@@ -55,6 +56,7 @@ def test_losses_and_greedy_answers_on_eight_devices_are_those_of_one(trajectorie
     assert len({tuple(answer) for answer in expected["answers"]}) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_under_fsdp_8_a_device_holds_at_most_a_seventh_of_the_state(trajectories, kind):
     print(f"trainable and optimizer, and with frozen weights: {trajectories[kind]['fsdp']['shares']}")
