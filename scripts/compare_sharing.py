@@ -56,16 +56,20 @@ THAWED_TREE_SIZE = 8
 
 
 @dataclasses.dataclass(kw_only=True)
-class ShortSchemas(BirdTask):
-    """Leaves out the databases whose prompts are long, to save time."""
+class SomeDatabases(BirdTask):
+    """Keeps the databases whose schemas' lengths are in the middle, to save time. No schema is pruned."""
 
-    longest: int = 0
+    count: int = 0
 
     def examples(self, split: str, context: Context) -> Iterator[Example]:
         whole = dataclasses.replace(context, max_length=sys.maxsize, room=sys.maxsize)
-        for example in super().examples(split, whole):
-            if not self.longest or example.messages[0]["content"].index(self.starts_at()) <= self.longest:
-                yield example
+        examples = list(super().examples(split, whole))
+        lengths = {
+            each.info["db_id"]: each.messages[0]["content"].index(self.starts_at()) for each in examples
+        }
+        first = max(len(lengths) - self.count, 0) // 2 if self.count else 0
+        kept = sorted(lengths, key=lengths.__getitem__)[first:][: self.count or None]
+        return (each for each in examples if each.info["db_id"] in kept)
 
 
 class Study:
@@ -78,7 +82,7 @@ class Study:
         )
         assert self.marker
         train = encoder.split(
-            ShortSchemas(path=options.data, longest=options.longest), "train", limit=options.questions
+            SomeDatabases(path=options.data, count=options.databases), "train", limit=options.questions
         )
         self.marked = Marked([self.marker.cut(train, "train").folder])
         databases = {example.info["db_id"] for example in train.conversations}
@@ -180,7 +184,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--data", required=True, help="a folder that holds BIRD's train split")
     parser.add_argument("--dev", help="one that holds dev with its rows (default: the same)")
     parser.add_argument("--questions", type=int, default=2048)
-    parser.add_argument("--longest", type=int, default=0, help="characters in a train schema (default: any)")
+    parser.add_argument("--databases", type=int, default=0, help="to train on (default: all)")
     parser.add_argument("--per-step", type=int, default=32, help="examples in a step")
     parser.add_argument(
         "--ways",
