@@ -112,6 +112,7 @@ def main() -> None:
             # Three sweeps, and on a TPU splash's three kernels as well. One token is never a tree, which
             # only the compiler finds out.
             expected = 6 if target in TPUS and (case.length > 1 or lower_only) else 3
+            expected *= 2 if case.length > 1 else 1  # Along `context`, a device attends in two halves.
             started = time.monotonic()
             print(f"jax {jax.__version__} {target} {case}: ", end="", flush=True)
             kernels = count_kernels(build(target, case, lower_only))

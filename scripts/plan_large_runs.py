@@ -83,6 +83,7 @@ def main() -> None:
         print(f"  gathered by layer: {len(layers)} weights; as a whole stack: {stacks or 'none'}", flush=True)
         # Three sweeps, and on a TPU splash's three as well. More would mean that attention is computed again.
         expected = 6 if Target.named(target).is_tpu else 3
+        expected *= 2 if "mesh.context" in keys else 1  # There a device attends in two halves.
         kernels = count_kernels(memory.program.as_text()) if memory.program else 0
         print(f"  attention kernels: {kernels}", flush=True)
         is_well &= kernels == expected
