@@ -30,7 +30,7 @@ from jaxft.data.constant import ConstantStream
 from jaxft.data.corpus import Selection
 from jaxft.data.marker import Marked
 from jaxft.data.pack import pack
-from jaxft.data.rows import Packing, Planner
+from jaxft.data.rows import Packing, Planner, Row
 from jaxft.data.stream import Stream
 from jaxft.models.base import Weights
 from jaxft.models.earlier import Reads
@@ -53,6 +53,7 @@ KEYS = {
 }
 WAY = re.compile(r"trees-(?P<size>\d+)|constant(?:-thaw-(?P<thaw>0\.\d+))?")
 THAWED_TREE_SIZE = 8
+ROW_STEP = 512
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -81,9 +82,8 @@ class Study:
             options.per_step,
         )
         assert self.marker
-        train = encoder.split(
-            SomeDatabases(path=options.data, count=options.databases), "train", limit=options.questions
-        )
+        task = SomeDatabases(path=options.data, count=options.databases, descriptions=options.descriptions)
+        train = encoder.split(task, "train", limit=options.questions)
         self.marked = Marked([self.marker.cut(train, "train").folder])
         databases = {example.info["db_id"] for example in train.conversations}
         terminal.say(
@@ -91,7 +91,7 @@ class Study:
             f"{np.mean([len(ids) for ids, _ in self.marked]):.0f} tokens, "
             f"{self.marked.starts.mean():.0f} before the marker"
         )
-        tasks = {"bird": BirdTask(path=options.dev or options.data)}
+        tasks = {"bird": BirdTask(path=options.dev or options.data, descriptions=options.descriptions)}
         (dev,) = data_setup.read_splits(
             dataclasses.replace(config, tasks=tasks), adapted.base, "validation", marker=self.marker
         )
@@ -109,16 +109,16 @@ class Study:
 
     def _add_row(
         self,
-        total: Weights,
+        total: tuple[jax.Array, Weights],
         trainable: Weights,
         frozen: Weights,
         row: Batch,
         seed: Any,
         stored: tuple[Any, Reads] | None,
-    ) -> Weights:
+    ) -> tuple[jax.Array, Weights]:
         keys, earlier = jax.random.key(seed)[None], from_pool(*stored) if stored else None
-        _, gradients = loss_and_gradients(self.adapted.model, trainable, frozen, row, keys, earlier)
-        return jax.tree.map(jnp.add, total, gradients)
+        added = loss_and_gradients(self.adapted.model, trainable, frozen, row, keys, earlier)
+        return jax.tree.map(jnp.add, total, added)
 
     def score(self, trainable: Weights, *, is_activated: bool) -> tuple[float, float]:
         with tempfile.TemporaryDirectory() as folder:
@@ -127,8 +127,8 @@ class Study:
             )
         return scores["bird/loss"], scores[f"bird/{BirdTask.metrics[0]}"]
 
-    def run(self, way: str, seed: int) -> tuple[float, ...]:
-        """The held-out loss and accuracy, the seconds of training, and the databases in a step."""
+    def run(self, way: str, seed: int) -> str:
+        """Trains and scores one adapter. Returns the figures."""
         chosen, corpus, model = WAY.fullmatch(way), self.marked.corpus, self.adapted.model
         assert chosen
         # To the planner a step is one row, of any length and `per_step` examples.
@@ -141,7 +141,7 @@ class Study:
         constant_steps = 0 if chosen["size"] else constant.steps
 
         trainable, generator = self.adapted.initial_trainable(seed), np.random.default_rng(seed)
-        moments, databases = self.optimizer.init(trainable), []
+        moments, databases, losses = self.optimizer.init(trainable), [], []
         started = time.perf_counter() - self.compiling
         for done in range(stream.steps):
             stored = None
@@ -156,33 +156,35 @@ class Study:
             else:
                 examples = [index for tree in stream.rows(done)[0] for index in tree]
                 own, length = Selection(corpus, examples), self.config.row_length
-                rows = [
-                    pack(own, [row], length, 1)[0] for row in Planner(own, Packing(length, size)).in_order()
-                ]
+                rows = [_packed(own, row, length) for row in Planner(own, Packing(length, size)).in_order()]
             databases.append(len({constant.prefix_of[index] for index in examples}))
-            count, gradients = (
-                sum(row.target_weight.sum() for row in rows),
-                jax.tree.map(jnp.zeros_like, trainable),
-            )
+            count = sum(row.target_weight.sum() for row in rows)
+            sums = jnp.float32(0), jax.tree.map(jnp.zeros_like, trainable)
             for row in rows:
                 row = row._replace(target_weight=row.target_weight / count)
-                gradients = self.add_row(
-                    gradients, trainable, self.frozen, row, generator.integers(2**31), stored
-                )
+                sums = self.add_row(sums, trainable, self.frozen, row, generator.integers(2**31), stored)
             rate = learning_rate(self.config.optimizer, done, stream.steps)
-            trainable, moments = jax.block_until_ready(self.update(trainable, moments, gradients, rate))
+            trainable, moments = jax.block_until_ready(self.update(trainable, moments, sums[1], rate))
+            losses.append(f"{sums[0]:.2f}")
         seconds = time.perf_counter() - self.compiling - started
+        loss, accuracy = self.score(trainable, is_activated=constant_steps == stream.steps)
         return (
-            *self.score(trainable, is_activated=constant_steps == stream.steps),
-            seconds,
-            float(np.mean(databases)),
+            f"{np.mean(databases):.1f} databases in a step, {seconds:.0f} s, held-out loss {loss:.3f}, "
+            f"accuracy {accuracy:.1f}\n  loss by step: {' '.join(losses)}"
         )
+
+
+def _packed(examples: Selection, row: Row, longest: int) -> Batch:
+    """Cut short, since a real run fills its rows, and a step of so many examples does not."""
+    used = int((pack(examples, [row], longest, 1)[0].visible_until > 0).sum())
+    return pack(examples, [row], min(used + -used % ROW_STEP, longest), 1)[0]
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="a folder that holds BIRD's train split")
     parser.add_argument("--dev", help="one that holds dev with its rows (default: the same)")
+    parser.add_argument("--descriptions", action="store_true", help="put them in the prompts")
     parser.add_argument("--questions", type=int, default=2048)
     parser.add_argument("--databases", type=int, default=0, help="to train on (default: all)")
     parser.add_argument("--per-step", type=int, default=32, help="examples in a step")
@@ -201,15 +203,9 @@ def main(arguments: Sequence[str]) -> None:
     study = Study(options, KEYS | overrides)
     loss, accuracy = study.score(study.adapted.initial_trainable(0), is_activated=False)
     terminal.say(f"before training: loss {loss:.3f}, accuracy {accuracy:.1f}")
-    for way in options.ways:
-        losses, accuracies, seconds, databases = np.transpose(
-            [study.run(way, n) for n in range(options.seeds)]
-        )
-        terminal.say(
-            f"{way}: {databases.mean():.1f} databases in a step; "
-            f"{seconds.mean():.0f} s, by seed {seconds.round()}; "
-            f"loss {losses.mean():.3f}, by seed {losses.round(3)}; accuracy by seed {accuracies.round(1)}"
-        )
+    for seed in range(options.seeds):
+        for way in options.ways:
+            terminal.say(f"{way}, seed {seed}: {study.run(way, seed)}")
 
 
 if __name__ == "__main__":
