@@ -38,7 +38,7 @@ from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tasks import Context, Example
 from jaxft.tasks.bird import BirdTask
-from jaxft.training.objective import loss_and_gradients
+from jaxft.training.gradients import loss_and_gradients
 from jaxft.training.optimizer import descend, learning_rate, make_optimizer
 from jaxft.training.store import Store, from_pool
 

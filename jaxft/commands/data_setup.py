@@ -1,25 +1,31 @@
 """From a config to its tasks' data, the batches of training, and what generates and scores answers."""
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxft.adapters.adapted import AdaptedModel
 from jaxft.config import Config
-from jaxft.data.corpus import Corpus
+from jaxft.data.corpus import Corpus, TokenSequence
 from jaxft.data.encode import Split, Splits
 from jaxft.data.marker import Marker
-from jaxft.data.rows import Packing, choose_tree_size
+from jaxft.data.preferences import Pairs, pairs_of
+from jaxft.data.recoding import prompts_of
+from jaxft.data.rows import TREES_IN_A_STEP, Packing, choose_tree_size
 from jaxft.data.stream import Mixture, Stream, epoch_counts
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.decoding.sampling import Sampling
 from jaxft.errors import UserError
 from jaxft.evaluation import passkey
-from jaxft.evaluation.evaluator import Evaluator
+from jaxft.evaluation.evaluator import Evaluator, ranking_metric
 from jaxft.hf.base_model import BaseModel
 from jaxft.models.base import Model
 from jaxft.system import terminal
+from jaxft.tasks import Task
 from jaxft.tracking import summaries
+
+PREFERENCE_SCORES = "preference/loss", "preference/accuracy"
 
 
 def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | None = None) -> list[Splits]:
@@ -32,9 +38,13 @@ def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | N
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
     encoder, keys = base.example_encoder, config.evaluation
     limits: dict[str, Any] = {"max_new_tokens": keys.max_new_tokens, "limit": keys.limit}
+    objective, new_tokens = config.train.objective, config.grpo.max_completion_length
+    sampled: dict[str, Any] = {"max_new_tokens": new_tokens} if objective == "grpo" else {}
+    if objective != "supervised" and "train" in names:
+        _check_objective(config, base, marker)
 
     def read(name: str) -> dict[str, Split]:
-        options = {} if name == "train" else limits
+        options = (sampled if name == "train" else limits) | {"objective": objective}
         return {task_name: encoder.split(task, name, **options) for task_name, task in config.tasks.items()}
 
     kept: dict[str, Splits] = {name: {} for name in names}
@@ -48,12 +58,50 @@ def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | N
         for task_name, split in found.items():
             task = config.tasks[task_name]
             split = marker.cut(split, f"{task_name} {name}") if marker else split
+            if name == "train" and objective != "supervised":
+                split = (
+                    pairs_of(split, encoder) if objective == "dpo" else prompts_of(split, encoder, new_tokens)
+                )
             if split.conversations or split.corpus() or name == "train":
-                summaries.describe_split(task_name, name, split)
+                summaries.describe_split(
+                    task_name, name, split, are_pairs=(name, objective) == ("train", "dpo")
+                )
                 kept[name][task_name] = task, split
             elif name == "validation" and task.validation_path:
                 terminal.warn(f"tasks.{task_name}.validation_path={task.validation_path} has no example.")
     return list(kept.values())
+
+
+def _check_objective(config: Config, base: BaseModel, marker: Marker | None) -> None:
+    asked = f"train.objective={config.train.objective}"
+    if not base.architecture.is_causal:
+        raise UserError(f"{asked} is for decoder-only models. Train T5 with train.objective=supervised.")
+    if marker:
+        raise UserError(
+            f"{asked} needs an adapter that acts on every token. Leave adapter.starts_at out, or start from "
+            "a run that ended with adapter.thaw."
+        )
+    if config.train.objective == "dpo" and "preference" in config.tasks:
+        raise UserError("DPO's own scores are named preference/..., so give tasks.preference another name.")
+    for name, task in config.tasks.items() if config.train.objective == "grpo" else ():
+        if not task.metrics and type(task).reward is Task.reward:
+            raise UserError(
+                f"{asked} needs a reward, and tasks.{name} has no metric. Switch one on, such as "
+                f"exact_match, or define {type(task).__name__}.reward."
+            )
+
+
+def held_out_pairs(config: Config, base: BaseModel, splits: Splits) -> dict[str, Corpus]:
+    """Under DPO, those of each task that has any."""
+    if config.train.objective != "dpo":
+        return {}
+    corpora = {name: pairs_of(split, base.example_encoder).corpus() for name, (_, split) in splits.items()}
+    return {name: corpus for name, corpus in corpora.items() if corpus}
+
+
+def choose_metric(config: Config, base: BaseModel, validation: Splits) -> str:
+    more = PREFERENCE_SCORES if held_out_pairs(config, base, validation) else ()
+    return ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys, more)
 
 
 def shares_prefixes(config: Config, adapted: AdaptedModel) -> bool:
@@ -92,7 +140,10 @@ def with_tree_size(config: Config, train: Splits, earlier: Mapping[str, Any] | N
         terminal.say(f"Keeping data.max_examples_per_tree={size}, with which this run began.")
     else:
         corpus = Corpus([split.folder for _, split in train.values()])
-        size = choose_tree_size(corpus, config.row_length, config.train.rows_per_step)
+        sequences = Pairs(corpus, shares=True) if config.train.objective == "dpo" else corpus
+        size = choose_tree_size(sequences, config.row_length, config.train.rows_per_step)
+        if config.train.objective == "grpo":
+            size = max(config.grpo.generation_batch_size // config.grpo.num_generations // TREES_IN_A_STEP, 1)
         terminal.say(f"Chose data.max_examples_per_tree={size}")
     return dataclasses.replace(config, data=dataclasses.replace(config.data, max_examples_per_tree=size))
 
@@ -107,15 +158,27 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
                 f"{source} has no training example ({causes or 'it is empty'}). "
                 "Check the data, and model.max_length."
             )
-    corpus = Corpus([split.folder for _, split in train.values()])
+    sequences: Sequence[TokenSequence] = Corpus([split.folder for _, split in train.values()])
     sizes = [len(split.corpus()) for _, split in train.values()]
+    packing, keys, objective = training_packing(config, adapted), config.train, config.train.objective
+    if objective == "dpo":
+        sequences = Pairs(sequences, shares_prefixes(config, adapted))
+        packing, sizes = sequences.packing(packing), [size // 2 for size in sizes]
+    if objective == "grpo":  # To the planner a step's prompts are one row. Real rows wait for the answers.
+        prompts = config.grpo.generation_batch_size // config.grpo.num_generations
+        packing, keys = (
+            Packing(sys.maxsize, packing.tree_size, prompts),
+            dataclasses.replace(keys, rows_per_step=1),
+        )
     weights = {name: task.weight for name, (task, _) in train.items()}
     counts = epoch_counts(sizes, weights, config.data.temperature)
     mixture = Mixture(sizes, counts, bool(adapted.adapter.tasks))
     seed = config.seed if config.data.shuffle else None
-    stream = Stream(corpus, training_packing(config, adapted), config.train, seed, mixture)
+    stream = Stream(sequences, packing, keys, seed, mixture)
     summaries.describe_mixture(list(train), mixture)
-    if not adapted.adapter.marker:
+    if objective == "grpo":
+        terminal.say(f"{stream.steps:,} steps of {prompts} prompts x {config.grpo.num_generations} answers")
+    elif not adapted.adapter.marker:
         summaries.describe_stream(stream)
     summaries.describe_warmup(config.optimizer, stream.steps)
     return stream

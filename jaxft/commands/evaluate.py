@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxft.adapters import KINDS
-from jaxft.commands import data_setup, model_setup
+from jaxft.commands import data_setup, model_setup, objectives
 from jaxft.config import loading
 from jaxft.devices import hosts
 from jaxft.errors import UserError
@@ -54,7 +54,11 @@ def run_evaluation(
     summaries.describe_placement(adapted.model)
     trainable = tuned.trainable if tuned else adapted.initial_trainable(config.seed)
     weights = adapted.load_frozen() | trainable
-    scores = data_setup.make_evaluator(config, adapted, splits)(weights, out.predictions, str(step), marker)
+    evaluator = data_setup.make_evaluator(config, adapted, splits)
+    if config.train.objective == "dpo":
+        reference = objectives.load_reference(config, adapted, folder if run else None)
+        evaluator.more_scores = objectives.more_scores(config, adapted, splits, reference)
+    scores = evaluator(weights, out.predictions, str(step), marker)
     out.write_results(scores | {"step": step})
     hosts.gather()
     summaries.show_scores({f"{split} (step {step})": scores})

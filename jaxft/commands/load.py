@@ -9,12 +9,14 @@ from typing import Any, overload
 from jaxft.commands import data_setup, model_setup
 from jaxft.config import loading
 from jaxft.data.marker import Marker
+from jaxft.decoding.constraint import Constraints
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.errors import UserError, suggest
 from jaxft.models.base import Weights
 from jaxft.runs.folder import RunFolder
 from jaxft.sql.execution import QueryResult
 from jaxft.system import storage
+from jaxft.tasks.base import Rules
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """A user's turn, or a conversation of `{"role": ..., "content": ...}` turns."""
@@ -35,6 +37,11 @@ class LoadedModel:
     ) -> None:
         """If `lazy`, the weights load only at the first prompt, so that a bad prompt is refused at once."""
         self._run, self._checkpoint = RunFolder(storage.locate(run)) if run else None, checkpoint
+        # Without a task that knows databases, `ask` takes that of the shipped text-to-SQL recipe.
+        has_own = self._run and "bird" in self._run.existing_record()["tasks"]
+        for_sql = {name: keys[name] for name in keys if name.startswith("tasks.bird.") and not has_own}
+        self._sql_recipe = loading.load_config("bird", for_sql)[1]
+        keys = {name: keys[name] for name in keys if name not in for_sql}
         if self._run:
             self._config, self._adapted = model_setup.open_run(self._run, keys)
         else:
@@ -65,10 +72,14 @@ class LoadedModel:
         """For each prompt, its `evaluation.samples` answers. Each call draws new ones."""
         if isinstance(prompts, str):
             raise UserError("sample takes a list of prompts. Put the text in one.")
+        return self._sample(prompts)
+
+    def _sample(self, prompts: Sequence[Prompt], rules: Sequence[Rules | None] = ()) -> list[list[str]]:
         encoded, chat = [self._encode(prompt) for prompt in prompts], self._base.example_encoder.chat
         weights, marker = self._loaded
-        found = self._generator.sample(
-            weights, marker.mark(encoded) if marker else encoded, prefix=self._prefix
+        starts = list(map(self._constraints.start, rules, encoded))
+        found = self._generator.sample_within(
+            weights, marker.mark(encoded) if marker else encoded, starts, prefix=self._prefix
         )
         return [
             [chat.answer_text(ids, prompt) for ids in samples]
@@ -80,15 +91,18 @@ class LoadedModel:
     ) -> QueryResult:
         """Writes SQL for a SQLite file and runs it read-only. The result holds its first `rows` rows."""
         context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)
-        # Without a task that knows databases, the prompt is that of the shipped text-to-SQL recipe.
-        tasks = [*self._tasks, *loading.load_config("bird", {})[1].tasks.values()]
-        path = Path(database)
-        results = (t.query_database(path, question, evidence, context, self.sample, rows) for t in tasks)
+        tasks, path = [*self._tasks, *self._sql_recipe.tasks.values()], Path(database)
+        results = (t.query_database(path, question, evidence, context, self._sample, rows) for t in tasks)
         return next(filter(None, results))
 
     @functools.cached_property
     def _generator(self) -> BaseGenerator:
         return data_setup.make_generator(self._config, self._adapted, self._config.evaluation.max_new_tokens)
+
+    @functools.cached_property
+    def _constraints(self) -> Constraints:
+        chat, size = self._base.example_encoder.chat, self._adapted.model.spec.vocabulary
+        return Constraints(chat, size, self._generator.stop_tokens)
 
     @functools.cached_property
     def _loaded(self) -> tuple[Weights, Marker | None]:

@@ -120,7 +120,8 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
     step, record = checkpoints.choose_step(folder.checkpoints, choice), folder.existing_record()
     path = folder.checkpoints / str(step)
     history, adapter = checkpoints.read_history(path), adapted.adapter
-    sections = ("seed", "model", "adapter", "data", "optimizer", "train")
+    sections: tuple[str, ...] = ("seed", "model", "adapter", "data", "optimizer", "train")
+    sections += tuple({"dpo", "grpo"} & {record["train"].get("objective")})
     return step, Tuned(
         adapted.base,
         adapted.model,

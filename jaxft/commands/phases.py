@@ -23,10 +23,10 @@ from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tracking import summaries
 from jaxft.training import state
-from jaxft.training.constant_step import ConstantStep, abstract_sums, make_microbatch
+from jaxft.training.constant_step import ConstantStep, make_microbatch
 from jaxft.training.loop import Phase
 from jaxft.training.optimizer import make_optimizer
-from jaxft.training.step import make_step
+from jaxft.training.step import abstract_sums, make_step
 from jaxft.training.store import Store, abstract_pool
 
 # Of the memory that the weights leave on a device, and of the host's.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, fitting, model_setup, phases
+from jaxft.commands import data_setup, fitting, model_setup, objectives, phases
 from jaxft.commands.fitting import Memory
 from jaxft.config import Config, MeshConfig, loading
 from jaxft.data.encode import Splits
@@ -17,7 +17,6 @@ from jaxft.devices import mesh, sharding
 from jaxft.devices.memory import Room, in_gib
 from jaxft.devices.targets import Target
 from jaxft.errors import UserError
-from jaxft.evaluation.evaluator import ranking_metric
 from jaxft.models.base import Model
 from jaxft.runs.history import History
 from jaxft.system import terminal
@@ -39,7 +38,7 @@ def show_plan(config: Config, target_name: str | None, example: int | None = Non
         here, adapted.base, "train", "validation", marker=adapted.adapter.marker
     )
     here = data_setup.with_tree_size(here, train)
-    ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
+    data_setup.choose_metric(config, adapted.base, validation)
     stream = data_setup.plan_stream(here, adapted, train)
     summaries.describe_parameters(adapted.build(adapted.base.expected_spec, adapted.runtime))
     if example is not None and not 0 <= example < (
@@ -51,7 +50,9 @@ def show_plan(config: Config, target_name: str | None, example: int | None = Non
     summaries.show_epoch(stream)
     constant = phases.plan_constant(here, adapted, train, stream, History(""))
     steps: list[fitting.Step] = [phases.StepOverConstants(constant)] if constant else []
-    if not constant or constant.steps < stream.steps:
+    if config.train.objective != "supervised":
+        steps.append(objectives.StepOnAnswers.of(here, stream))
+    elif not constant or constant.steps < stream.steps:
         steps.append(fitting.OrdinaryStep(stream.target_length))
     if target:
         jax.config.update("jax_enable_compilation_cache", False)  # It could not be loaded without the chip.

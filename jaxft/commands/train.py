@@ -5,14 +5,14 @@ import os
 import time
 
 from jaxft.adapters.adapted import AdaptedModel
-from jaxft.commands import data_setup, model_setup, phases
+from jaxft.commands import data_setup, model_setup, objectives, phases
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
 from jaxft.devices import hosts, startup
 from jaxft.errors import UserError
-from jaxft.evaluation.evaluator import ranking_metric
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
+from jaxft.models.base import Weights
 from jaxft.runs import checkpoints, identity, resuming
 from jaxft.runs.folder import RunFolder
 from jaxft.runs.history import History
@@ -44,7 +44,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     train, validation = data_setup.read_splits(config, adapted.base, "train", "validation", marker=marker)
     other = resuming.run_of(config.checkpoint.resume_from)
     config = data_setup.with_tree_size(config, train, other.record() if other else earlier)
-    metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys)
+    metric = data_setup.choose_metric(config, adapted.base, validation)
     stream = data_setup.plan_stream(config, adapted, train)
 
     # Now that the run's length is known, settle its folder, and see that any run in it is of this job.
@@ -85,12 +85,21 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
                     "The validation data or its decoding changed, so the earlier scores no longer rank."
                 )
             evaluator = data_setup.make_evaluator(config, adapted, validation)
-            remaining = phases.make_phases(config, adapted.model, stream, constant, history.step)
+            reference: Weights = {}  # Like all weights, it loads once the step is fitted to the devices.
+            evaluator.more_scores = objectives.more_scores(config, adapted, validation, reference)
+            if config.train.objective == "supervised":
+                remaining = phases.make_phases(config, adapted.model, stream, constant, history.step)
+            else:
+                remaining = [objectives.make_phase(config, adapted, train, stream, reference)]
             current, frozen = _starting_state(config, adapted, source), adapted.load_frozen()
+            began_in = (resuming.run_of(str(source)) or folder) if source else None
+            reference |= objectives.load_reference(config, adapted, began_in)
             saved = hosts.on_first(
                 lambda: resuming.prepare_folder(folder, record, source, history, rescores=rescores)
             )
             history.forget_unsaved(saved)
+            if reference and not (source and storage.is_within(source, folder.path)):
+                checkpoints.write_reference(folder.checkpoints, reference)
             trackers.start()
             Loop(
                 model=adapted.model,
@@ -112,6 +121,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
             ).run(current)
             del current, frozen
             remaining.clear()
+            reference.clear()
         divergence.check_end(history)
 
         # Export the best checkpoint. results.json comes last, and marks the run as complete.

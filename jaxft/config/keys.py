@@ -130,10 +130,46 @@ class TrainConfig:
         minimum=0,
     )
     log_every: int = key(1, "Steps between training lines in `metrics.jsonl`.", minimum=1)
+    objective: Literal["supervised", "dpo", "grpo"] = key(
+        "supervised", "Learn the data's answers, its preferences, or what the task rewards."
+    )
 
     @property
     def parts(self) -> int:
         return self.microbatches or 1
+
+
+@dataclasses.dataclass(frozen=True)
+class DpoConfig:
+    beta: float = key(0.1, "The higher, the nearer the model stays to the one it started as.", above=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class GrpoConfig:
+    num_generations: int = key(8, "Answers in a prompt's group.", minimum=2)
+    generation_batch_size: int = key(64, "Answers in a step, over all its prompts and devices.", minimum=2)
+    max_completion_length: int = key(256, "The longest sampled answer.", minimum=1)
+    temperature: float = key(1.0, "Of sampling, and of the probabilities that are trained.", above=0)
+    top_p: float = key(1.0, "Sample among the likeliest tokens that hold this much probability.", above=0)
+    beta: float = key(0.0, "The weight of the KL divergence from the starting model. 0 skips it.", minimum=0)
+    epsilon: float = key(0.2, "How far a token's probability may move on one batch of answers.", minimum=0)
+    epsilon_high: float | None = key(None, "The same upwards. Unset: `epsilon`.", minimum=0)
+    num_iterations: int = key(1, "Updates in a step, on the same answers.", minimum=1)
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = key(
+        "dapo", "Average over the step's tokens, over each answer's first, or over the most there could be."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = key(
+        "group", "Whose rewards' standard deviation divides an advantage."
+    )
+
+    def __post_init__(self) -> None:
+        if self.top_p > 1:
+            raise UserError(f"grpo.top_p={self.top_p} must be at most 1.")
+        if self.generation_batch_size % self.num_generations:
+            raise UserError(
+                f"grpo.generation_batch_size={self.generation_batch_size} must be a multiple of "
+                f"grpo.num_generations={self.num_generations}."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +247,8 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
     mesh: MeshConfig = MeshConfig()
+    dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
 
     @property
     def row_length(self) -> int:

@@ -90,6 +90,11 @@ def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
         raise UserError(f"Unknown config key {name}. {suggest(name, known)}")
     if not config.model.name:
         raise UserError("model.name is empty. Set it to a Hugging Face Hub id or a model folder.")
+    for name in {"dpo", "grpo"} - {config.train.objective}:
+        if getattr(config, name) != getattr(Config, name):
+            raise UserError(
+                f"The {name} keys act only with train.objective={name}. Set that, or leave them out."
+            )
     if config.row_length < config.model.max_length:
         raise UserError(
             f"data.row_length={config.row_length} cannot hold an example of "
@@ -127,7 +132,7 @@ def job_hash(config: Config) -> str:
 
 def job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that say what is trained on what, as opposed to how long, how fast or where."""
-    job = re.compile(r"seed|train\.rows_per_step|(model|adapter|tasks|data)\..*")
+    job = re.compile(r"seed|train\.(rows_per_step|objective)|(model|adapter|tasks|data|dpo|grpo)\..*")
     free = {"model.attention", "model.remat", "model.dtype"}
     flat = flatten(values)
     return {name: value for name, value in flat.items() if job.fullmatch(name) and name not in free}

@@ -23,6 +23,7 @@ from jaxft.tasks import Context, Example, Task, Tokens
 # with a fingerprint would make other examples from the same files.
 _ENCODING = 5
 _EXAMPLES_AT_ONCE = 256
+TOO_LONG, UNANSWERED = "dropped: longer than", "without an assistant turn to train on or score"
 
 
 @dataclasses.dataclass
@@ -100,10 +101,18 @@ class ExampleEncoder:
             trains_reasoning=self.thinking != "off" and self.start_token is None,
         )
 
-    def split(self, task: Task, name: str, *, max_new_tokens: int = 0, limit: int | None = None) -> Split:
-        context = self.context(max_new_tokens)
+    def split(
+        self,
+        task: Task,
+        name: str,
+        *,
+        max_new_tokens: int = 0,
+        limit: int | None = None,
+        objective: str = "supervised",
+    ) -> Split:
+        context = dataclasses.replace(self.context(max_new_tokens), reads_pairs=objective == "dpo")
         examples: Iterable[Example | Tokens] = task.examples(name, context)
-        needs_examples = task.metrics and (name != "train" or limit)
+        needs_examples = objective != "supervised" or (task.metrics and (name != "train" or limit))
         contents, conversations = None if needs_examples else task.fingerprint(name), []
         if contents is None:
             examples = _subset(list(examples), limit)
@@ -198,10 +207,10 @@ class ExampleEncoder:
                 for remark in sorted(survey.remarks):
                     notes[f"{remark} (first in {first_places.setdefault(remark, place)})"] += 1
                 if not sequences:
-                    notes["without an assistant turn to train on or score"] += 1
+                    notes[UNANSWERED] += 1
                 for ids, trained in sequences:
                     if len(ids) > self.max_length:
-                        notes[f"dropped: longer than model.max_length={self.max_length}"] += 1
+                        notes[f"{TOO_LONG} model.max_length={self.max_length}"] += 1
                         continue
                     if self.tokenizer.unk_token_id not in (None, self.chat.terminator):
                         is_lossy = self.tokenizer.unk_token_id in itertools.compress(ids, trained)

@@ -118,7 +118,7 @@ class _OpenRow:
         return True
 
 
-_TREES_IN_A_STEP = 8  # docs/performance.md has what fewer cost in quality.
+TREES_IN_A_STEP = 8  # docs/performance.md has what fewer cost in quality.
 _MOST_SAMPLED = 20_000
 _SORT_CHUNK = 128
 # A group stands alone only if that saves this much more than staying with its relatives would.
@@ -166,7 +166,7 @@ def sharing_groups(sequences: Sequence[TokenSequence], tree_size: int) -> list[l
 
 
 def choose_tree_size(sequences: Sequence[TokenSequence], row_length: int, rows: int) -> int:
-    """The largest trees of which a step of `rows` rows still holds `_TREES_IN_A_STEP`, on average.
+    """The largest trees of which a step of `rows` rows still holds `TREES_IN_A_STEP`, on average.
 
     With fewer different prefixes than that, it holds a tree for each.
     """
@@ -176,7 +176,7 @@ def choose_tree_size(sequences: Sequence[TokenSequence], row_length: int, rows: 
     groups = [[sample[index].ids for index in group] for group in sharing_groups(sample, row_length)]
     shared = sum(len(group) * min(common_prefix(group[0], ids) for ids in group) for group in groups)
     own = max(sum(len(ids) for ids, _ in sample) - shared, len(sample))
-    room = row_length * rows / max(min(_TREES_IN_A_STEP, len(groups)), rows)
+    room = row_length * rows / max(min(TREES_IN_A_STEP, len(groups)), rows)
     return max(int((room * len(sample) - shared) / own), 1)
 
 

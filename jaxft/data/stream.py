@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,13 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StepData:
-    batch: Batch
-    """With a leading axis of microbatches."""
+    batch: Any
+    """A `Batch` with a leading axis of microbatches, or for whole answers a list of `AnsweredRows`."""
     examples: list[int]
     tokens: int
     """How many the step's examples hold, counted as if they shared nothing."""
-    whole_batch: Callable[[], Batch]
-    """Gives `batch` with the other hosts' rows filled in too."""
+    whole_batch: Callable[[], Batch] | None = None
+    """Gives `batch` with the other hosts' rows filled in too, to count a supervised step's arithmetic."""
     spans: Sequence[Sequence[Span]] = ()
     """Those of each row, in a step over constant prefixes."""
 

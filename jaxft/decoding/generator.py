@@ -12,17 +12,22 @@ import jax
 import numpy as np
 
 from jaxft.data.rows import Packing, sort_key
+from jaxft.decoding.constraint import Constraint
 from jaxft.decoding.lane import Lane
 from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
 from jaxft.decoding.slots import POOL_BLOCK, Cache, Slots, TokenLoop
+from jaxft.decoding.steering import Steering
 from jaxft.devices import sharding
+from jaxft.errors import UserError
 from jaxft.models.base import Weights
 from jaxft.models.earlier import Chunk, chunk_length, token_bytes
 
 Prompts = Sequence[Sequence[int]]
 Answers = list[list[list[int]]]  # Token ids, by prompt and then by sample
 Advance = Callable[[int], Any]  # Reports that this many more prompts are answered
+Starts = Sequence[Callable[[], Constraint] | None]  # For each prompt, what starts an answer's constraint
+Finished = Callable[[int, list[list[int]]], Any]  # Takes a prompt's number and its answers, once it has all
 
 # A CPU's step takes time for each slot. An accelerator's waits for the weights.
 _MOST_SLOTS = {"cpu": 32, "gpu": 128, "tpu": 128}
@@ -33,7 +38,7 @@ _BYTES_FOR_SLOTS = 3 * 2**30
 _USUAL_PROMPT = 8192  # A pool for longer ones would slow every answer, so it waits until one comes.
 
 
-def ignore(count: int) -> None:
+def ignore(*_: object) -> None:
     pass
 
 
@@ -48,14 +53,16 @@ class BaseGenerator(abc.ABC):
     stop_tokens: Sequence[int]
     sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
     beams: int = 1
+    keeps_stop: bool = False
+    """Whether an answer ends in the stop token that ended it."""
 
     def __post_init__(self) -> None:
         self._residence = Residence(self.model)
         self._calls = 0
 
-    def rewind(self) -> None:
-        """Makes the next call draw the noise of the first. Otherwise no call repeats another's."""
-        self._calls = 0
+    def rewind(self, turn: int = 0) -> None:
+        """Makes the next call's noise depend on `turn` alone. Otherwise no call repeats another's."""
+        self._calls = 2 * turn  # A call may take two passes.
 
     def _noise(self, prompts: Prompts) -> list[int]:
         """The number that keys each prompt's draws in a new call. One that comes twice gets two."""
@@ -78,12 +85,21 @@ class BaseGenerator(abc.ABC):
     ) -> Answers:
         """Generates each prompt's answers, without stop tokens. `prefix` is the index of a tuned prefix."""
 
+    def sample_within(
+        self, weights: Weights, prompts: Prompts, starts: Starts, advance: Advance = ignore, prefix: int = 0
+    ) -> Answers:
+        """`sample`, with answers held to constraints. Tokens that those take back count towards the limit."""
+        if any(starts):
+            raise UserError("Constrained decoding is for decoder-only models. Set constrain to False.")
+        return self.sample(weights, prompts, advance, prefix)
+
     @abc.abstractmethod
     def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
         """The programs that `sample` would run. `weights` may be shapes."""
 
     def _until_stop(self, ids: Sequence[int]) -> list[int]:
-        return list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
+        kept = list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
+        return list(ids[: len(kept) + self.keeps_stop])
 
 
 class Generator(BaseGenerator):
@@ -113,9 +129,13 @@ class Generator(BaseGenerator):
         def prefill(weights: Weights, cache: Cache, chunk: Chunk) -> Cache:
             return cache.prefilled(model.bind(weights), chunk)
 
-        def decode(weights: Weights, cache: Cache, slots: Slots, sees: jax.Array) -> tuple[Slots, Cache]:
+        def decode(
+            weights: Weights, cache: Cache, slots: Slots, sees: jax.Array, allowed: jax.Array | None = None
+        ) -> tuple[Slots, Cache]:
             loop = TokenLoop(model.bind(weights), self.sampling, self.stop_tokens, sees)
-            slots, cache = loop.until_one_ends(slots, cache)
+            slots, cache = (
+                loop.until_one_ends(slots, cache) if allowed is None else loop.step(slots, cache, allowed)
+            )
             # Gathering what the loop leaves alone would not have to wait for it. CPU hosts then start the
             # two in different orders, and each waits for the other forever.
             return slots._replace(noise=None, sample=None), cache
@@ -129,21 +149,46 @@ class Generator(BaseGenerator):
     def sample(
         self, weights: Weights, prompts: Prompts, advance: Advance = ignore, prefix: int = 0
     ) -> Answers:
-        weights, rope = self._residence.place(weights), self.model.spec.rope
-        answers = self._continue(weights, prompts, advance, prefix)
+        return self.sample_each(weights, prompts, lambda *_: advance(1), prefix)
+
+    def sample_within(
+        self, weights: Weights, prompts: Prompts, starts: Starts, advance: Advance = ignore, prefix: int = 0
+    ) -> Answers:
+        if not any(starts):
+            return self.sample(weights, prompts, advance, prefix)
+        if any(self._kept_at_restart(prompts)):
+            raise UserError(
+                f"This model's RoPE changes at {self.model.spec.rope.original_length:,} tokens, which a "
+                "constrained answer cannot cross. Lower model.max_length to that, or set constrain to False."
+            )
+        return self._continue(self._residence.place(weights), prompts, lambda *_: advance(1), prefix, starts)
+
+    def _kept_at_restart(self, prompts: Prompts) -> list[int]:
+        """How long each answer is when its RoPE changes, and all must be computed again. 0: never."""
+        rope = self.model.spec.rope
         if not rope.restarts_decoding:
-            return answers
+            return [0] * len(prompts)
         kept = [rope.original_length + 1 - self.model.prefix_length - len(prompt) for prompt in prompts]
+        return [count if 0 < count < self.max_new_tokens else 0 for count in kept]
+
+    def sample_each(self, weights: Weights, prompts: Prompts, finished: Finished, prefix: int = 0) -> Answers:
+        """`sample`, which hands over each prompt's answers while others are still being written."""
+        weights, kept = self._residence.place(weights), self._kept_at_restart(prompts)
+        answers = self._continue(weights, prompts, lambda n, own: kept[n] or finished(n, own), prefix)
+        if not any(kept):
+            return answers
         again = [
             (index, number)
             for index, count in enumerate(kept)
             for number, answer in enumerate(answers[index])
-            if 0 < count <= len(answer)
+            if 0 < count <= len(answer) and answer[count - 1] not in self.stop_tokens
         ]
         longer = [_extended(prompts[index], answers[index][number][: kept[index]]) for index, number in again]
         for (index, number), rest in zip(again, self._continue(weights, longer, ignore, prefix), strict=True):
             joined = answers[index][number][: kept[index]] + rest[number]
             answers[index][number] = joined[: self.max_new_tokens]
+        for index in np.flatnonzero(kept).tolist():
+            finished(index, answers[index])
         return answers
 
     def lower(self, weights: Weights, prompts: Prompts) -> list[jax.stages.Lowered]:
@@ -183,12 +228,15 @@ class Generator(BaseGenerator):
         )
         return [lane([numbered[n] for n in run]) for run in np.array_split(range(len(prompts)), self._rows)]
 
-    def _continue(self, weights: Weights, prompts: Prompts, advance: Advance, prefix: int) -> Answers:
+    def _continue(
+        self, weights: Weights, prompts: Prompts, finished: Finished, prefix: int, starts: Starts = ()
+    ) -> Answers:
         if not prompts:
             return []
         lanes, noise = self._lanes(prompts), self._noise(prompts)
         cache, (slots, sees) = self._start(weights, np.int32(prefix)), self._empty_slots()
         found: list[dict[int, list[int]]] = [{} for _ in prompts]
+        steering = Steering(self.model.spec.vocabulary)
         while True:
             while any(lane.is_short(self._chunk) for lane in lanes):
                 chunk = self._empty_chunk()
@@ -202,16 +250,22 @@ class Generator(BaseGenerator):
                     for array, value in zip(slots, values, strict=True):
                         array[row, slot] = value
                     sees[row, slot], sees[row, slot, path] = False, True
+                    if starts and (start := starts[number]):
+                        steering.admit((row, slot), start(), prompts[number][-1])
             if not (was_busy := slots.is_busy).any():
                 return [[samples[number] for number in sorted(samples)] for samples in found]
-            after, cache = self._decode(weights, cache, *sharding.place_rows((slots, sees), self._mesh))
+            inputs = (slots, sees, steering.allowed(slots)) if starts else (slots, sees)
+            after, cache = self._decode(weights, cache, *sharding.place_rows(inputs, self._mesh))
             after = jax.device_get(after)._replace(noise=slots.noise, sample=slots.sample)
             slots = Slots._make(map(np.array, after))
+            steering.advance(slots)
             for row, slot in np.argwhere(was_busy & ~slots.is_busy):
                 number, sample, _ = lanes[row].release(slot)
-                found[number][sample] = self._until_stop(slots.answer[row, slot].tolist())
+                found[number][sample] = self._until_stop(
+                    slots.answer[row, slot, : slots.count[row, slot]].tolist()
+                )
                 if len(found[number]) == self.sampling.samples:
-                    advance(1)
+                    finished(number, [found[number][each] for each in sorted(found[number])])
 
 
 def _extended(prompt: Sequence[int], answer: Sequence[int]) -> list[int]:

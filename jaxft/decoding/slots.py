@@ -22,7 +22,7 @@ from jaxft.models.earlier import Chunk, Earlier
 
 POOL_BLOCK = 256
 """A CPU reads only those blocks of the pool that a slot sees. An accelerator reads it whole."""
-_NO_WINDOW = 2**31 - 1
+_NO_WINDOW = _NEVER = 2**31 - 1
 
 
 class Cache(NamedTuple):
@@ -30,6 +30,7 @@ class Cache(NamedTuple):
     positions: Any  # [R, K]
     own: Any  # Keys and values, [L, R, G, S, N, D] each: a ring, in which all slots write the same column
     column: Any
+    counts: Any  # [R, S, N]: how many tokens its answer had when each column was written
 
     @classmethod
     def abstract(cls, model: Decoder, places: int, slots: int, new_tokens: int) -> "Cache":
@@ -41,9 +42,9 @@ class Cache(NamedTuple):
         rows, axes = sharding.shard_count(mesh, "row"), (None, "row", "heads", "token", None)
         pool = like((spec.layers, rows, spec.key_value_heads, places, spec.head_size), dtype, *axes)
         own = like((*pool.shape[:3], slots, new_tokens, spec.head_size), dtype, *axes, None)
-        return cls(
-            (pool, pool), like((rows, places), jnp.int32, "row", None), (own, own), like((), jnp.int32)
-        )
+        positions = like((rows, places), jnp.int32, "row", None)
+        counts = like((rows, slots, new_tokens), jnp.int32, "row", None, None)
+        return cls((pool, pool), positions, (own, own), like((), jnp.int32), counts)
 
     def started(self, model: Decoder, prefix: jax.Array) -> "Cache":
         """An empty cache of these shapes, with any tuned prefix in the pool's first places."""
@@ -77,14 +78,19 @@ class Cache(NamedTuple):
         put = jax.vmap(lambda row, places, values: row.at[places].set(values, mode="drop"))
         return self._replace(pool=pool, positions=put(self.positions, places, positions))
 
-    def appended(self, new: KeysValues) -> "Cache":
+    def cut_to(self, count: jax.Array) -> "Cache":
+        """Forgets what a slot's earlier answer wrote, and the tokens that were taken back."""
+        return self._replace(counts=jnp.where(self.counts < count[..., None], self.counts, _NEVER))
+
+    def appended(self, new: KeysValues, count: jax.Array) -> "Cache":
         """Stores one token for each slot, [L, R, S, G, D]."""
 
         def write(half: jax.Array, values: jax.Array) -> jax.Array:
             return jax.lax.dynamic_update_index_in_dim(half, values.swapaxes(2, 3), self.column, axis=4)
 
         own = jax.tree.map(write, self.own, new)
-        return self._replace(own=own, column=(self.column + 1) % own[0].shape[4])
+        counts = jax.lax.dynamic_update_index_in_dim(self.counts, count, self.column, axis=2)
+        return self._replace(own=own, column=(self.column + 1) % own[0].shape[4], counts=counts)
 
 
 class Slots(NamedTuple):
@@ -113,10 +119,11 @@ class TokenLoop:
         def goes_on(state: tuple[Slots, Cache]) -> jax.Array:
             return (state[0].is_busy == slots.is_busy).all()
 
-        return jax.lax.while_loop(goes_on, lambda state: self._step(*state), (slots, cache))
+        return jax.lax.while_loop(goes_on, lambda state: self.step(*state), (slots, cache))
 
-    def _step(self, slots: Slots, cache: Cache) -> tuple[Slots, Cache]:
-        spec, limit = self.model.spec, slots.answer.shape[2]
+    def step(self, slots: Slots, cache: Cache, allowed: jax.Array | None = None) -> tuple[Slots, Cache]:
+        """Adds a token to each answer. `allowed` [R, S, V / 32] has a bit for each that may come."""
+        spec, limit, cache = self.model.spec, slots.answer.shape[2], cache.cut_to(slots.count)
         windows = jnp.array([kind.window or _NO_WINDOW for kind in spec.layer_kinds])
         hidden, new = self.model.run_layers(
             slots.token,
@@ -125,7 +132,11 @@ class TokenLoop:
             _CachedAttention(self.model, self.sees, slots, cache),
             (jnp.arange(spec.layers), windows),
         )
-        chosen = self.sampling.choose(self.model.logits(hidden), slots.noise, slots.sample, slots.count)
+        logits, cache = self.model.logits(hidden), cache.appended(new, slots.count)
+        if allowed is not None:
+            bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+            logits = jnp.where(bits.reshape(*logits.shape[:2], -1)[..., : logits.shape[2]], logits, -jnp.inf)
+        chosen = self.sampling.choose(logits, slots.noise, slots.sample, slots.count)
         is_here = slots.is_busy[..., None] & (jnp.arange(limit) == slots.count[..., None])
         ends = jnp.isin(chosen, jnp.array(self.stop_tokens, int)) | (slots.count + 1 == limit)
         slots = slots._replace(
@@ -135,7 +146,7 @@ class TokenLoop:
             count=slots.count + slots.is_busy,
             answer=jnp.where(is_here, chosen[..., None], slots.answer),
         )
-        return slots, cache.appended(new)
+        return slots, cache
 
 
 class _CachedAttention:
@@ -143,8 +154,7 @@ class _CachedAttention:
 
     def __init__(self, model: Decoder, sees: jax.Array, slots: Slots, cache: Cache) -> None:
         self.spec, self.slots, self.cache, mesh = model.spec, slots, cache, model.runtime.mesh
-        self.sees, limit = sees & slots.is_busy[..., None], slots.answer.shape[2]
-        self.age = (cache.column - jnp.arange(limit) - 1) % limit + 1
+        self.sees, self.age = sees & slots.is_busy[..., None], slots.count[..., None] - cache.counts
         self.skips = sharding.platform(mesh) == "cpu" and sharding.shard_count(mesh, "token") == 1
         self.blocks, self.live = block_lists(self.sees.any((0, 1)).reshape(-1, POOL_BLOCK).any(1))
 
@@ -179,7 +189,7 @@ class _CachedAttention:
         def add_block(turn: jax.Array, sums: Any) -> Any:
             return add_prompts(sums, self.blocks[turn] * POOL_BLOCK, POOL_BLOCK)
 
-        is_own = (self.age <= self.slots.count[..., None]) & (self.age < window)
+        is_own = (self.age > 0) & (self.age < window)
         sums = add(sums, "rgskd", self.cache.own[0][layer], self.cache.own[1][layer], is_own)
         if self.skips:
             output, _, total = jax.lax.fori_loop(0, self.live, add_block, sums)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxft.data.marker import Marked, Marker
 from jaxft.data.pack import empty_batch, pack, plan_once, target_length, trim_targets
 from jaxft.data.pairs import PairFormat
 from jaxft.data.rows import Packing, Row
+from jaxft.decoding.constraint import Constraints
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.devices import hosts, sharding
 from jaxft.errors import UserError, suggest
@@ -44,9 +45,11 @@ class Evaluator:
     """The boundaries between ranges of token positions. Each range gets its own perplexity."""
     passkeys: Sequence[passkey.Passkey]
     passkey_generator: BaseGenerator
+    more_scores: Callable[[Weights], Scores] | None = None
 
     def __post_init__(self) -> None:
         self._sums = jax.jit(self._by_position, out_shardings=sharding.replicated(self.model.runtime.mesh))
+        self._constraints = Constraints(self.chat, self.model.spec.vocabulary, self.generator.stop_tokens)
         # A run scores the same data again and again.
         self._rows, self._prompts = functools.cache(self._plan_rows), functools.cache(self._encode_prompts)
 
@@ -73,6 +76,7 @@ class Evaluator:
         for mean in mean_names(list(scored.values())):
             metrics = {n: "loss" if mean == "mean/loss" else task.metrics[0] for n, task in scored.items()}
             scores[mean] = float(np.mean([scores[f"{name}/{metric}"] for name, metric in metrics.items()]))
+        scores |= self.more_scores(weights) if self.more_scores else {}
         return scores | self._retrieve_passkeys(weights, marker)
 
     def lower(self, weights: Weights, to_decode: Weights) -> Iterator[tuple[jax.stages.Lowered, bool]]:
@@ -146,9 +150,14 @@ class Evaluator:
         prompts = self._prompts(name)
         asked = marker.mark([*prompts.values()]) if marker else [*prompts.values()]
         self.generator.rewind()  # So a checkpoint's score does not depend on what was scored before it.
+        task, split = self.splits[name]
+        starts = [
+            self._constraints.start(task.decoding_rules(split.conversations[index]), prompt)
+            for index, prompt in prompts.items()
+        ]
         with terminal.progress(f"{name}: generating", len(asked)) as advance:
-            found = self.generator.sample(weights, asked, advance, self.prefixes[name])
-        answers = [[""] for _ in self.splits[name][1].conversations]
+            found = self.generator.sample_within(weights, asked, starts, advance, self.prefixes[name])
+        answers = [[""] for _ in split.conversations]
         for (index, prompt), samples in zip(prompts.items(), found, strict=True):
             answers[index] = [self.chat.answer_text(ids, prompt) for ids in samples]
         return answers
@@ -165,13 +174,17 @@ def mean_names(tasks: Sequence[Task]) -> list[str]:
     return ["mean/score", "mean/loss"] if all(task.metrics for task in tasks) else ["mean/loss"]
 
 
-def ranking_metric(metric: str, validation: Splits, passkeys: int) -> str:
-    """The score that ranks checkpoints, given `checkpoint.metric`. Empty if nothing is evaluated."""
+def ranking_metric(metric: str, validation: Splits, passkeys: int, more: Sequence[str] = ()) -> str:
+    """The score that ranks checkpoints, given `checkpoint.metric`. Empty if nothing is evaluated.
+
+    `more` names the objective's own scores, which come before a task's loss.
+    """
     scored = {name: task for name, (task, split) in validation.items() if split.is_scored}
     produced = mean_names(list(scored.values()))
     for name, task in scored.items():
         own = (*task.metrics, "loss") if task.metrics else ("loss", "perplexity")
         produced += [f"{name}/{each}" for each in own]
+    produced = [*produced, *more] if any(task.metrics for task in scored.values()) else [*more, *produced]
     produced += ["passkey/accuracy"] if passkeys else []
     if metric and metric not in produced:
         fix = suggest(metric, produced) if produced else "No task has a validation split."

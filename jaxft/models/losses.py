@@ -17,17 +17,11 @@ TARGETS_ON_A_DEVICE = {"cpu": 256, "gpu": 1024, "tpu": 1024}
 """A chunk's targets, over all the rows that one device holds. Each has a vocabulary's worth of logits."""
 
 
-def target_losses(model: Model, weights: Weights, batch: Batch) -> jax.Array:
+def target_losses(model: Model, weights: Weights, batch: Batch, temperature: float = 1.0) -> jax.Array:
     """The unweighted loss [R, T] of each entry in the batch's target list; 0 in unused chunks."""
     bound = model.bind(weights)
     chunks = Chunks(model, batch)
-    hidden = chunks.target_states(bound, None)
-
-    def add_chunk(index: int, losses: jax.Array) -> jax.Array:
-        chunk = cross_entropy(bound.logits(chunks.take(hidden, index)), chunks.take(chunks.token, index))
-        return chunks.put(losses, chunk, index)
-
-    return chunks.loop(add_chunk, jnp.zeros_like(chunks.weight))[:, : batch.target_index.shape[1]]
+    return chunks.losses(bound, chunks.target_states(bound, None), temperature)
 
 
 def cross_entropy(logits: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -53,6 +47,13 @@ class Chunks:
 
     def target_states(self, model: Model, keys: DropoutKeys) -> jax.Array:
         return pad_axis(model.target_states(self.batch, keys, self.earlier), 1, self.padding)
+
+    def losses(self, model: Model, hidden: jax.Array, temperature: float) -> jax.Array:
+        def add_chunk(index: int, losses: jax.Array) -> jax.Array:
+            logits = model.logits(self.take(hidden, index)) / temperature
+            return self.put(losses, cross_entropy(logits, self.take(self.token, index)), index)
+
+        return self.loop(add_chunk, jnp.zeros_like(self.weight))[:, : self.batch.target_index.shape[1]]
 
     def take(self, array: jax.Array, index: int) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(array, index * self.size, self.size, axis=1)

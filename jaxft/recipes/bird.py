@@ -4,6 +4,12 @@ python -m jaxft.train --config configs/bird.py
     SmolLM2-135M-Instruct on the embedded sample. Any CPU; docs/results.md has the time and scores.
 
 jaxft download-bird data/bird
+python -m jaxft.train --config configs/bird.py:small
+    Granite 4.0 350M on BIRD, for a laptop or a free GPU. It generates only SQL that compiles.
+
+python -m jaxft.train --config configs/bird.py:grpo --config.adapter.load_from=runs/bird-HASH
+    Goes on from a run of `small`, and learns from executing its own answers.
+
 python -m jaxft.train --config configs/bird.py:full
 python -m jaxft.evaluate --run runs/bird-HASH --split test
     Qwen2.5-Coder-7B-Instruct on all of BIRD, for an 80 GB GPU or a TPU slice. Checkpoints are chosen on
@@ -37,6 +43,10 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.rows_per_step = 1
         config.evaluation.max_new_tokens = 128
         config.checkpoint.every = 10
+    elif variant in ("small", "grpo"):
+        _small(config)
+        if variant == "grpo":
+            _with_grpo(config)
     elif variant in ("full", "24gb", "fast"):
         config.model.name = "Qwen/Qwen2.5-Coder-7B-Instruct"
         config.model.max_length = 8192
@@ -57,6 +67,36 @@ def get_config(variant: str = "") -> ConfigDict:
         config.checkpoint.every = 25
     else:
         raise UserError(
-            f"The bird recipe has no variant {variant!r}. Leave it out, or use full, fast or 24gb."
+            f"The bird recipe has no variant {variant!r}. "
+            "Leave it out, or use small, grpo, full, fast or 24gb."
         )
     return config
+
+
+def _small(config: ConfigDict) -> None:
+    config.model.name = "ibm-granite/granite-4.0-350m"
+    config.tasks.bird.path = "data/bird"
+    config.tasks.bird.holdout_databases = 1
+    config.tasks.bird.matched_values = 4
+    config.tasks.bird.table_names = True
+    config.tasks.bird.constrain = True
+    config.adapter.targets = "all-linear"
+    config.data.max_examples_per_tree = 16
+    config.optimizer.learning_rate = 5e-4
+    config.optimizer.schedule = "linear"
+    config.optimizer.warmup_steps = 3
+    config.train.rows_per_step = 1
+    config.evaluation.max_new_tokens = 192
+    config.checkpoint.every = 25
+
+
+def _with_grpo(config: ConfigDict) -> None:
+    config.train.objective = "grpo"
+    config.grpo.temperature = 0.8
+    config.grpo.beta = 0.001
+    config.grpo.max_completion_length = 128
+    config.data.max_examples_per_tree = 4
+    config.optimizer.learning_rate = 1e-4
+    config.optimizer.schedule = "constant"
+    config.optimizer.warmup_steps = 0
+    config.evaluation.every = 25

@@ -2,6 +2,7 @@
 
 `checkpoints/STEP/` holds `trainable` (`layers.attention.query.lora_a`, ...), `optimizer`
 (`mu.layers.attention.query.lora_a`, `count`, `loss_scale`, ...), `history` and `checksums`.
+`checkpoints/reference/` holds the `trainable` weights that DPO or GRPO started from, and their `checksums`.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from jaxft.runs.history import History
 from jaxft.system import storage
 from jaxft.system.storage import Place
 
+REFERENCE = "reference"
 State = Any
 """A named tuple of arrays that has a field `trainable`: see training/state.py."""
 
@@ -60,6 +62,23 @@ def read_history(checkpoint: Place) -> History:
 
 def read_trainable(checkpoint: Place, abstract: Weights) -> Weights:
     return _restore_arrays(checkpoint, "trainable", abstract)
+
+
+def write_reference(folder: Place, trainable: Weights) -> None:
+    """Every host must call it."""
+    hosts.on_first(lambda: remove(folder / REFERENCE))
+    items = ocp.args.Composite(
+        trainable=ocp.args.StandardSave(trainable),
+        checksums=ocp.args.JsonSave({"trainable": checksums(trainable)}),
+    )
+    with storage.writing(folder), _checkpointer() as checkpointer:
+        checkpointer.save(storage.absolute(folder / REFERENCE), args=items)
+
+
+def read_reference(folder: Place, abstract: Weights) -> Weights:
+    if not (folder / REFERENCE / storage.COMMIT_MARKER).exists():
+        raise UserError(f"{folder / REFERENCE} is missing. It holds the run's reference model: restore it.")
+    return read_trainable(folder / REFERENCE, abstract)
 
 
 def read_state(checkpoint: Place, abstract: State) -> State:
@@ -154,6 +173,14 @@ def _reading(checkpoint: Place) -> Iterator[None]:
         ) from error
 
 
+def _checkpointer() -> Any:
+    # A marker file commits a checkpoint, since a bucket cannot rename a folder, even when it is mounted.
+    protocol = ocp.path.atomicity.CommitFileTemporaryPath
+    options = ocp.CompositeOptions(temporary_path_class=protocol)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options)
+    return ocp.AsyncCheckpointer(handler, temporary_path_class=protocol)
+
+
 class CheckpointWriter:
     """Saves in the background. Every host enters it, and leaving waits for the last checkpoint's commit.
 
@@ -164,11 +191,7 @@ class CheckpointWriter:
     def __init__(self, folder: Place, config: CheckpointConfig, history: History) -> None:
         """`history` is that of the latest checkpoint."""
         self._folder, self._config, self._history = folder, config, copy.deepcopy(history)
-        # A marker file commits a checkpoint, since a bucket cannot rename a folder, even when it is mounted.
-        protocol = ocp.path.atomicity.CommitFileTemporaryPath
-        options = ocp.CompositeOptions(temporary_path_class=protocol)
-        handler = ocp.CompositeCheckpointHandler(composite_options=options)
-        self._checkpointer = ocp.AsyncCheckpointer(handler, temporary_path_class=protocol)
+        self._checkpointer = _checkpointer()
 
     def save(self, state: State, history: History) -> None:
         self._settle(prunes=not history.skipped)

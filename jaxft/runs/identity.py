@@ -84,7 +84,12 @@ def scoring_digest(config: EvaluationConfig, validation: Splits) -> str:
     fields = [field for field in dataclasses.fields(config) if field.name not in ignored]
     changed = {f.name: value for f in fields if (value := getattr(config, f.name)) != f.default}
     data = {name: split.digest for name, (_, split) in validation.items()}
-    return cache.digest([data, changed])
+    held = [
+        name
+        for name, (task, split) in validation.items()
+        if any(map(task.decoding_rules, split.conversations[:1]))
+    ]
+    return cache.digest([data, changed | ({"constrained": held} if held else {})])
 
 
 def check_hosts_agree(record: Record, scoring: str) -> None:

@@ -88,6 +88,13 @@ def broken_queries(path: Path, queries: Iterable[str]) -> dict[str, str]:
     return broken
 
 
+@functools.cache
+def function_names() -> list[str]:
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        names = connection.execute("SELECT DISTINCT name FROM pragma_function_list ORDER BY name").fetchall()
+    return [name for (name,) in names if name.isidentifier() and name not in _UNSAFE_FUNCTIONS]
+
+
 def backticks(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 

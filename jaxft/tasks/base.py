@@ -5,9 +5,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from jaxft.sql.execution import QueryResult
+from jaxft.sql.repairs import Repair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Example:
     """Whatever `Task.score` needs. It is written beside the prediction, so JSON must be able to hold it."""
     tools: Sequence[Mapping[str, Any]] = ()
     """The functions that the assistant may call, in OpenAI's form."""
+    rejected: Sequence[Mapping[str, Any]] = ()
+    """For DPO: the same conversation with a worse answer."""
 
     @property
     def is_answered(self) -> bool:
@@ -56,6 +59,8 @@ class Context:
     eos: int | None = None
     trains_reasoning: bool = True
     """False if a turn's reasoning will be left out, and so needs no room."""
+    reads_pairs: bool = False
+    """True under DPO, which needs `Example.rejected`."""
     notes: Counter[str] = dataclasses.field(default_factory=Counter)
     """Shown to the user as "N REASON". Count here whatever is cut or dropped."""
 
@@ -82,6 +87,28 @@ class ReportLayout:
     reference_title: str = "Reference"
     answer_field: str = "prediction"
     hidden_fields: tuple[str, ...] = ()
+
+
+class Rules(Protocol):
+    """What an answer is held to while it is generated. It is free text, and then one *part* to its end."""
+
+    grammar: str
+    """The part's, in llguidance's Lark."""
+
+    def opening(self, answer: str) -> str:
+        """The part so far, if the answer has just begun it."""
+
+    def demand(self, answer: str) -> str:
+        """A text that begins the part, for an answer that would end without one."""
+
+    def check(self, part: str) -> Repair | None:
+        """None while the part can still come right."""
+
+    def accepts(self, answer: str) -> bool:
+        """Whether the answer may end."""
+
+    def finish(self, part: str) -> Repair | None:
+        """For the part of an answer that may not."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -119,6 +146,14 @@ class Task(abc.ABC):
     def score(self, example: Example, prediction: str) -> Score:
         """Scores one generated answer. Called from several threads at once."""
         raise NotImplementedError(f"{type(self).__name__} lists metrics, so it must define score().")
+
+    def reward(self, example: Example, prediction: str) -> float:
+        """What GRPO maximises. By default the first metric over 100. Called from several threads."""
+        return self.score(example, prediction).values[self.metrics[0]] / 100
+
+    def decoding_rules(self, example: Example) -> Rules | None:
+        """What the answer is held to in evaluation, if to anything."""
+        return None
 
     def vote(self, example: Example, answers: Sequence[str]) -> str:
         """Picks one of several sampled answers, without the reference. Called from several threads."""

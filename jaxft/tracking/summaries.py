@@ -93,9 +93,10 @@ def describe_placement(model: Model, train: TrainConfig | None = None) -> None:
         )
 
 
-def describe_split(task: str, name: str, split: Split) -> None:
+def describe_split(task: str, name: str, split: Split, *, are_pairs: bool = False) -> None:
     count = len(split.corpus()) if name == "train" else len(split.conversations or split.corpus())
-    terminal.say(f"{task} {name}: {count:,} examples")
+    count //= 2 if are_pairs else 1
+    terminal.say(f"{task} {name}: {count:,} {'pairs' if are_pairs else 'examples'}")
     for reason, count in split.notes.items():
         if count:
             terminal.say(f"  - {count:,} {reason}")
@@ -187,7 +188,8 @@ def describe_warmup(optimizer: OptimizerConfig, steps: int) -> None:
 
 
 def headline(scores: Scores) -> str:
-    names = [name for name in scores if name.count("/") == 1 and not name.endswith("/examples")]
+    facts = "/examples", "/constrained"
+    names = [name for name in scores if name.count("/") == 1 and not name.endswith(facts)]
     return "  ".join(f"{name} {format_number(scores[name])}" for name in names)
 
 

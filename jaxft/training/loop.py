@@ -76,7 +76,7 @@ class Divergence:
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """Steps of one kind: over constant prefixes, or ordinary."""
+    """Steps of one kind: over constant prefixes, ordinary, or on whole answers."""
 
     end: int
     data: Callable[[int], StepData]
@@ -173,7 +173,9 @@ class Loop:
     def _record(
         self, metrics: StepMetrics, data: StepData, rate: float, advance: Callable[..., None]
     ) -> None:
-        loss, norm, applied = (value.item() for value in jax.device_get(metrics))
+        loss, norm, applied, figures = jax.tree.map(lambda value: np.asarray(value).item(), metrics)
+        figures = figures or {}
+        data = dataclasses.replace(data, tokens=figures.pop("tokens", data.tokens))
         history, examples, now = self.history, data.examples, time.monotonic()
         history.step += 1
         history.examples += len(examples)
@@ -183,9 +185,10 @@ class Loop:
         self._last_finish = now
         if _is_due(history.step, self.stream.train.log_every) or history.step == self.stream.steps:
             values = {"loss": loss, "examples": len(examples), "gradient_norm": norm, "learning_rate": rate}
-            values |= self._throughput.read()
+            values |= figures | self._throughput.read()
             self._log({f"train/{name}": value for name, value in values.items()})
-        advance(1, f"loss {loss:.3f}  {history.examples / history.training_seconds:.1f} examples/s")
+        shown = f"reward {figures['reward']:.3f}" if "reward" in figures else f"loss {loss:.3f}"
+        advance(1, f"{shown}  {history.examples / history.training_seconds:.1f} examples/s")
         history.skipped = 0 if applied else history.skipped + 1
         if not applied:
             terminal.warn(f"Step {history.step} changed nothing: its loss or gradient is not finite.")

@@ -1,5 +1,6 @@
 """One optimizer step."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
 from jaxft.models.base import Model, Weights
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 from jaxft.training.optimizer import descend
 from jaxft.training.state import State, state_shardings
 
@@ -21,6 +22,11 @@ class StepMetrics(NamedTuple):
     gradient_norm: jax.Array
     applied: jax.Array
     """False if the loss or a gradient was not finite. Weights and optimizer then stay as they were."""
+    figures: Any = None
+    """More to log, by name. "tokens" counts those that a step sampled, with their prompts."""
+
+
+Sums = tuple[jax.Array, Weights]  # The loss and its gradients so far, times the loss scale
 
 
 def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stages.Wrapped:
@@ -38,6 +44,29 @@ def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stag
 
     placements = state_shardings(model, optimizer), sharding.replicated(model.runtime.mesh)
     return jax.jit(train_step, donate_argnums=0, out_shardings=placements)
+
+
+def abstract_sums(model: Model) -> Any:
+    loss = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding.replicated(model.runtime.mesh))
+    return loss, model.abstract_trainable()
+
+
+def sums_shardings(model: Model) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract_sums(model))
+
+
+class Accumulator:
+    """The two ends, `zeros` and `finish`, of a step whose microbatches are separate calls."""
+
+    def __init__(self, model: Model, optimizer: optax.GradientTransformation) -> None:
+        def finish(state: State, sums: Sums, rate: jax.Array) -> tuple[State, StepMetrics]:
+            loss, gradients = jax.tree.map(lambda array: array / loss_scale(model, state), sums)
+            return update(model, optimizer, state, loss, gradients, rate)
+
+        zeros = functools.partial(optax.tree.zeros_like, abstract_sums(model))
+        self.zeros = jax.jit(zeros, out_shardings=sums_shardings(model))
+        placements = state_shardings(model, optimizer), sharding.replicated(model.runtime.mesh)
+        self.finish = jax.jit(finish, donate_argnums=0, out_shardings=placements)
 
 
 def step_key(seed: jax.Array, done: jax.Array) -> jax.Array:

@@ -40,7 +40,7 @@ class Throughput:
         self._examples += len(data.examples)
         self._tokens += data.tokens
         self._seconds += seconds
-        if self._peak and hosts.is_first():  # Only the first host logs.
+        if self._peak and data.whole_batch and hosts.is_first():  # Only the first host logs.
             self._flops += step_flops(self._model, data.whole_batch())
 
     def read(self) -> dict[str, float]:
@@ -49,7 +49,7 @@ class Throughput:
             "tokens_per_second": self._tokens / self._seconds,
             "peak_memory_bytes": peak_memory(self._model.runtime.mesh.local_devices),
         }
-        if self._peak:
+        if self._flops:
             values["model_flops_utilisation"] = 100 * self._flops / self._seconds / self._peak
         self._examples = self._tokens = self._flops = self._seconds = 0.0
         return values

@@ -17,7 +17,7 @@ from jaxft import evaluate, export
 from jaxft.data.pack import pack
 from jaxft.errors import UserError
 from jaxft.exports.peft import export_adapter
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 
 SHARED = random_ids(12)
 SEQUENCES = [sequence(ids, 13) for ids in (SHARED + random_ids(n, n) for n in (4, 9, 6))]

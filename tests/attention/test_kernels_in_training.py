@@ -14,7 +14,7 @@ from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
 from jaxft.training import state
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 from jaxft.training.optimizer import make_optimizer
 from jaxft.training.step import make_step
 

@@ -22,7 +22,7 @@ from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
 from jaxft.families import FAMILIES
 from jaxft.models.base import is_stacked
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 GRANITE = {

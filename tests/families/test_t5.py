@@ -15,7 +15,7 @@ from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
 from jaxft.tasks.bird import BirdTask
 from jaxft.tasks.text import TextTask
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 
 REAL = ["google-t5/t5-small", "google/flan-t5-small"]
 

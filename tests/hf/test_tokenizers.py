@@ -19,7 +19,7 @@ from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
 from jaxft.tasks.text import TextTask
 from jaxft.tasks.text.sample import sample_file
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 
 KNOWN = len(tiny.make_tokenizer())
 ADDED = {"model__pad_token": "[PAD]", "model__special_tokens": "<sql>,</sql>,<end>"}

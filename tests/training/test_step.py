@@ -17,7 +17,7 @@ from jaxft.exports.peft import export_adapter
 from jaxft.models import losses as chunked_loss
 from jaxft.models.losses import target_losses
 from jaxft.training import state
-from jaxft.training.objective import mean_loss_and_gradients
+from jaxft.training.gradients import mean_loss_and_gradients
 from jaxft.training.optimizer import learning_rate, make_optimizer
 from jaxft.training.step import make_step
 

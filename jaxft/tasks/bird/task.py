@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +12,13 @@ from typing import Any, ClassVar, Literal
 from jaxft.errors import UserError
 from jaxft.sql import execution
 from jaxft.sql.execution import QueryResult
-from jaxft.sql.extraction import extract_sql
 from jaxft.sql.sqlite import SCANNED_ROWS, read_schema
 from jaxft.sql.values import Match, match_values
 from jaxft.sql.worker import Limits
 from jaxft.system import cache
-from jaxft.tasks import reasoning
-from jaxft.tasks.base import Context, Example, ReportLayout, Score, Task
+from jaxft.tasks.base import Context, Example, ReportLayout, Rules, Score, Task
 from jaxft.tasks.bird import layout, metrics, prompt, question_files
+from jaxft.tasks.bird.answers import SqlRules, in_form, query_in, repairer_of
 from jaxft.tasks.bird.descriptions import describe
 from jaxft.tasks.bird.fitting import Prompter, SchemaFitter
 from jaxft.tasks.bird.layout import sample_folder
@@ -26,10 +26,7 @@ from jaxft.tasks.bird.metrics import DIFFICULTIES
 from jaxft.tasks.bird.prompt import INSTRUCTION, Detail
 from jaxft.tasks.bird.splits import Splits
 
-
-def query_in(answer: str) -> str:
-    """The SQL after any reasoning. Reasoning that never ends holds only drafts, and is left to fail."""
-    return answer.strip() if reasoning.is_cut_short(answer) else extract_sql(reasoning.reply(answer))
+_REWARDS = {"correct": 1.0, "wrong_rows": 0.1}
 
 
 def _path(name: str) -> Path | None:
@@ -52,6 +49,12 @@ class BirdTask(Task):
     """Values shown for each column; 0 shows none."""
     matched_values: int = 0
     """The most cell values to show that the question mentions; 0 shows none."""
+    table_names: bool = False
+    """Train on queries that write a table's name in place of an alias such as T1."""
+    tables_first: bool = False
+    """Train on queries that follow a comment with their tables' names."""
+    constrain: bool = False
+    """Generate only SQL that compiles against the database."""
     holdout: float | None = None
     """The share of the train questions to validate on. Unset: 0.2 for a table without `validation_path`."""
     holdout_databases: int = 0
@@ -141,6 +144,10 @@ class BirdTask(Task):
         """The examples for questions that are all about one database."""
         if not self.evidence:
             questions = [dataclasses.replace(question, evidence="") for question in questions]
+        form = functools.partial(in_form, table_names=self.table_names, tables_first=self.tables_first)
+        questions = [
+            dataclasses.replace(each, sql=each.sql and form(each.sql, each.database)) for each in questions
+        ]
         for question, text in zip(questions, self._prompts(questions, context), strict=True):
             thought = {"reasoning_content": question.reasoning} if question.reasoning else {}
             answer = [{"role": "assistant", "content": question.sql, **thought}] if question.sql else []
@@ -178,6 +185,16 @@ class BirdTask(Task):
         database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
         return metrics.score(database, gold_sql, query_in(prediction), self._limits, r_ves=self.r_ves)
 
+    def reward(self, example: Example, prediction: str) -> float:
+        """1 for the right rows, 0.1 for any other query that runs, and otherwise 0."""
+        database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
+        if not (sql := query_in(prediction)) or repairer_of(database).error(sql):
+            return 0.0  # BIRD's scoring lets an empty text, or a comment, pass as a query without rows.
+        return _REWARDS.get(execution.judge(database, gold_sql, sql, self._limits).kind, 0.0)
+
+    def decoding_rules(self, example: Example) -> Rules | None:
+        return SqlRules(Path(example.info["database"])) if self.constrain else None
+
     def vote(self, example: Example, answers: Sequence[str]) -> str:
         """The first answer with the result that most share. Those that fail have no vote."""
         queries = [query_in(answer) for answer in answers]
@@ -199,14 +216,15 @@ class BirdTask(Task):
         rows: int,
     ) -> QueryResult:
         example = self.ask(database, question, evidence, context)
-        return self.run(example, self.vote(example, sample([example.messages])[0]), rows)
+        (answers,) = sample([example.messages], [self.decoding_rules(example)])
+        return self.run(example, self.vote(example, answers), rows)
 
     def summarize(self, examples: Sequence[Example], scores: Sequence[Score]) -> dict[str, float]:
         if warning := metrics.empty_gold_warning(scores):
             from jaxft.system import terminal  # Here, since `jaxft score` needs only the standard library.
 
             terminal.warn(warning)
-        figures = metrics.means(scores)
+        figures = metrics.means(scores) | {"constrained": int(self.constrain)}
         groups = metrics.by_difficulty([example.info["difficulty"] for example in examples], scores)
         for name in self.metrics:
             figures |= {f"{name}/{label}": metrics.means(group)[name] for label, group in groups.items()}

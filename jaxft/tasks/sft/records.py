@@ -57,6 +57,7 @@ class Columns:
     messages: str
     prompts: Sequence[str]
     completion: str
+    reads_pairs: bool = False
 
     @property
     def headings(self) -> set[str]:
@@ -90,6 +91,8 @@ class Columns:
             messages = self._pair(fields, remarks, needs_answer and not preferred)
         if preferred:
             messages = _with_preferred(messages, fields, preferred, remarks)
+            if not self.reads_pairs:
+                remarks.add(f"preference pairs, of which only the {preferred} answer is trained")
         # Beside a preference, reasoning is the judge's. Beside named columns, it was not asked for.
         is_apart = preferred or self.messages or self.prompts or self.completion
         last = messages[-1] if messages and not is_apart else {}
@@ -117,6 +120,17 @@ class Columns:
         if fields.unread:
             remarks.add(f"with columns that are not used: {', '.join(sorted(fields.unread))}")
         return Example(messages, tools=tools), remarks
+
+    def rejected(self, place: str, record: Mapping[str, Any]) -> Example | None:
+        """The record as the conversation with its worse answer, if it is a preference pair."""
+        for good, bad in _PREFERENCES if self.reads_pairs and not self.completion else ():
+            if not any(values.is_blank(record.get(name)) for name in (good, bad)):
+                swapped = {**record, good: record[bad], bad: record[good]}
+                try:
+                    return self.read(place, swapped, needs_answer=True)[0]
+                except UserError as error:
+                    raise UserError(str(error).replace(good, bad)) from error
+        return None
 
     def _pair(self, fields: _Fields, remarks: set[str], needs_answer: bool) -> list[dict[str, Any]]:
         names = self.prompts or [
@@ -152,7 +166,6 @@ def _with_preferred(
 ) -> list[dict[str, Any]]:
     """A preference pair's prompt with the better answer: a text, a turn, some turns, or a whole chat."""
     fields.take(dict(_PREFERENCES)[name])
-    remarks.add(f"preference pairs, of which only the {name} answer is trained")
     value = fields.record[name]
     if (
         isinstance(value, Mapping)

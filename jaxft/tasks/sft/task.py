@@ -15,7 +15,7 @@ from jaxft.tasks.base import Context, Example, Score, Task
 from jaxft.tasks.sft.records import Columns
 from jaxft.tasks.sft.turns import calls_in
 
-_SAMPLE = Path(__file__).with_name("sample.jsonl")
+_SAMPLES = {False: Path(__file__).with_name("sample.jsonl"), True: Path(__file__).with_name("pairs.jsonl")}
 # What a spreadsheet leaves of a text that starts with =, + or -, such as a list.
 _SPREADSHEET_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#N/A", "#ERROR!"}
 
@@ -52,12 +52,16 @@ class SftTask(Task):
         )
 
     def examples(self, split: str, context: Context) -> list[Example]:
-        own = self._open(split)
-        holds_out = self.holdout and split != "test" and self._open("validation") is None
+        own = self._open(split, context.reads_pairs)
+        holds_out = self.holdout and split != "test" and self._open("validation", context.reads_pairs) is None
         if not holds_out:
-            return self._read(own, context.notes, needs_answer=split != "test")
+            return self._read(own, context, context.notes, needs_answer=split != "test")
         # Both splits read the same records, so only one of them reports on them.
-        examples = self._read(self._open("train"), context.notes if split == "train" else Counter())
+        examples = self._read(
+            self._open("train", context.reads_pairs),
+            context,
+            context.notes if split == "train" else Counter(),
+        )
         pairs = zip(examples, _held_out(examples, self.holdout), strict=True)
         return [example for example, is_held_out in pairs if is_held_out == (split == "validation")]
 
@@ -77,29 +81,32 @@ class SftTask(Task):
             files.snake_case(self.completion_column),
         )
 
-    def _open(self, split: str) -> Source | None:
+    def _open(self, split: str, reads_pairs: bool) -> Source | None:
         reader = Reader(tables.SUFFIXES, self._columns.headings, self.subset, self.validation_path)
         if split == "validation" and self.validation_path:
             return reader.open("validation_path", self.validation_path, None)
-        return reader.open("path", self.path or str(_SAMPLE), split)
+        return reader.open("path", self.path or str(_SAMPLES[reads_pairs]), split)
 
     def _read(
-        self, source: Source | None, notes: Counter[str], *, needs_answer: bool = True
+        self, source: Source | None, context: Context, notes: Counter[str], *, needs_answer: bool = True
     ) -> list[Example]:
         if source is None:
             return []
-        examples, columns = [], self._columns
+        examples, columns = [], dataclasses.replace(self._columns, reads_pairs=context.reads_pairs)
         first_places: dict[str, str] = {}
         for place, record in source.records():
-            example, remarks = columns.read(
-                place, tables.checked_record(place, record), needs_answer=needs_answer
-            )
+            record = tables.checked_record(place, record)
+            example, remarks = columns.read(place, record, needs_answer=needs_answer)
             messages = _usable_turns(list(example.messages), remarks, needs_answer) if example else []
             for remark in sorted(remarks):
                 notes[f"{remark} (first in {first_places.setdefault(remark, place)})"] += 1
             if example and messages:
                 prompt = next(each["content"] for each in reversed(messages) if each["role"] == "user")
-                examples.append(Example(messages, {"source": place, "prompt": prompt}, example.tools))
+                worse = columns.rejected(place, record)
+                rejected = _usable_turns(list(worse.messages), set(), True) if worse else ()
+                examples.append(
+                    Example(messages, {"source": place, "prompt": prompt}, example.tools, rejected)
+                )
         if not examples:
             causes = "; ".join(f"{remark} in {place}" for remark, place in first_places.items())
             raise UserError(

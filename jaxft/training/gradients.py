@@ -1,10 +1,12 @@
-"""What training minimises: the mean cross-entropy of a step's target tokens."""
+"""The gradients of a loss on target tokens, without ever holding all their logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxft.attention.mask import pad_axis
 from jaxft.data.batch import Batch
 from jaxft.models.base import Model, Weights
 from jaxft.models.earlier import Earlier
@@ -47,19 +49,53 @@ def loss_and_gradients(
     keys: DropoutKeys,
     earlier: Earlier | None = None,
 ) -> tuple[jax.Array, Weights]:
-    """The weighted sum of a batch's [R, T] losses, and its gradient in `trainable`. `keys` is [R].
-
-    Each chunk is differentiated while its logits exist, so they are neither kept nor computed twice.
-    """
+    """The weighted sum of a batch's [R, T] losses, and its gradient in `trainable`. `keys` is [R]."""
     chunks = Chunks(model, batch, earlier)
     hidden, pull_back = jax.vjp(lambda own: chunks.target_states(model.bind(frozen | own), keys), trainable)
+    return _through_head(model, trainable, frozen, chunks, hidden, pull_back, chunks.weight, keys)
+
+
+def objective_and_gradients(
+    model: Model,
+    trainable: Weights,
+    frozen: Weights,
+    batch: Batch,
+    objective: Callable[[jax.Array], tuple[jax.Array, Any]],
+    temperature: float,
+) -> tuple[tuple[jax.Array, Any], Weights]:
+    """What `objective` makes of the targets' log-probabilities [R, T], and the gradient of its first result.
+
+    That is the gradient of a cross-entropy whose weights are the objective's slopes. There is no dropout.
+    """
+    chunks = Chunks(model, batch)
+    hidden, pull_back = jax.vjp(lambda own: chunks.target_states(model.bind(frozen | own), None), trainable)
+    log_probs = -chunks.losses(model.bind(frozen | trainable), hidden, temperature)
+    results, slopes = jax.value_and_grad(objective, has_aux=True)(log_probs)
+    weight = pad_axis(-slopes, 1, chunks.padding)
+    return results, _through_head(
+        model, trainable, frozen, chunks, hidden, pull_back, weight, None, temperature
+    )[1]
+
+
+def _through_head(
+    model: Model,
+    trainable: Weights,
+    frozen: Weights,
+    chunks: Chunks,
+    hidden: jax.Array,
+    pull_back: Callable[[jax.Array], tuple[Weights]],
+    weight: jax.Array,
+    keys: DropoutKeys,
+    temperature: float = 1.0,
+) -> tuple[jax.Array, Weights]:
+    """Each chunk is differentiated while its logits exist, so they need not be kept."""
     head = {path: trainable[path] for path in model.head_paths() & trainable.keys()}
 
     def chunk_loss(head: Weights, states: jax.Array, index: int) -> jax.Array:
         bound = model.bind(frozen | trainable | head)
         logits = bound.logits(states, fold_in(keys, model.spec.layers), first_token=index * chunks.size)
-        losses = cross_entropy(logits, chunks.take(chunks.token, index))
-        return (losses * chunks.take(chunks.weight, index)).sum()
+        losses = cross_entropy(logits / temperature, chunks.take(chunks.token, index))
+        return (losses * chunks.take(weight, index)).sum()
 
     def add_chunk(index: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         total, d_head, d_hidden = carry

@@ -1,0 +1,239 @@
+"""Decoding held to a database."""
+
+import json
+
+import numpy as np
+import pytest
+import runs
+import tiny
+import tokenizers
+import torch
+import transformers
+from bird_folders import make_database, make_split, record
+
+from jaxft import api
+from jaxft.decoding.constraint import Constraint, Vocabulary
+from jaxft.errors import UserError
+from jaxft.sql import sqlite
+from jaxft.tasks.bird.answers import SqlRules, in_form, query_in
+
+JOINED = "FROM customer AS T1 INNER JOIN `order` AS T2 ON T1.id = T2.customer_id"
+
+
+def byte_tokenizer():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>", "<end>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([f"SELECT name, city {JOINED} WHERE"], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=tiny.CHATML
+    )
+
+
+def allows(mask, token):
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
+def is_accepted(vocabulary, tokenizer, rules, text):
+    constraint, ids = (
+        Constraint(vocabulary, rules, tokenizer.decode),
+        tokenizer.encode(text, add_special_tokens=False),
+    )
+    for count, token in enumerate([*ids, tokenizer.eos_token_id], 1):
+        if not allows(constraint.allowed(), token):
+            return False
+        constraint.advance(token)
+        if constraint.tokens != ids[:count]:
+            return False
+    return constraint.is_done
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    tokenizer, database = byte_tokenizer(), make_database(tmp_path_factory.mktemp("shop") / "shop.sqlite")
+    return Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]), tokenizer, SqlRules(database)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"SELECT T2.`Unit Price` {JOINED} WHERE T1.city = 'Zürich 東京';",
+        "select name from customer",
+        "-- customer\nSELECT name FROM customer",
+        "With pleasure. Select it so:\n```sql\nSELECT name FROM customer\n```",
+        "<think>\nSELECT nothing FROM nowhere, or\nSELECT (\n</think>\n\nSELECT name FROM customer",
+    ],
+)
+def test_a_good_answer_is_left_as_it_is(shop, text):
+    assert is_accepted(*shop, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "I cannot say.",
+        "SELECT name FROM customer WHERE",
+        "SELECT name FROM customer; DROP TABLE customer",
+        "SELECT name FROM customer WHERE COUNT(*) > 1",
+        "<think>\nSELECT name FROM customer",
+        "DELETE FROM customer",
+        f"SELECT T2.name {JOINED}",
+    ],
+)
+def test_a_bad_answer_cannot_end(shop, text):
+    assert not is_accepted(*shop, text)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_whatever_a_writer_wants_what_it_finishes_compiles(shop, seed):
+    """It writes a faulty query, and where it may not, any allowed token. It ends as soon as it can then."""
+    (vocabulary, tokenizer, rules), generator = shop, np.random.default_rng(seed)
+    names = ["T1.name", "T2.name", "T1.`Unit Price`", "id", "T3.city", "nom_é", "YEAR(T1.id)"]
+    source = generator.choice([JOINED, "FROM customer AS T1", "FROM orders AS T2"])
+    lead = generator.choice(["", "Voilà:\n```sql\n", "<think>é</think>\n"])
+    wanted = tokenizer.encode(
+        f"{lead}SELECT {generator.choice(names)} {source} WHERE {generator.choice(names)} = 1"
+    )
+    constraint = Constraint(vocabulary, rules, tokenizer.decode)
+    while not constraint.is_done:
+        mask, count = constraint.allowed(), len(constraint.tokens)
+        wishes = wanted[count : count + 1] if constraint.tokens == wanted[:count] else []
+        rest = tokenizer.encode(")" if "FROM" in tokenizer.decode(constraint.tokens) else "1)")[:1]
+        order = [
+            *wishes,
+            tokenizer.eos_token_id,
+            *tokenizer.encode(")"),
+            *rest,
+            *generator.permutation(len(tokenizer)),
+        ]
+        constraint.advance(int(next(token for token in order if allows(mask, token))))
+        assert count < 400
+    assert rules.accepts(tokenizer.decode(constraint.tokens)), tokenizer.decode(constraint.tokens)
+
+
+class Script:
+    """A constraint that bans a token at some steps and takes tokens back at others."""
+
+    def __init__(self, words):
+        self.tokens, self.is_done, self.steps, self.words, self.chosen = [], False, 0, words, []
+
+    def allowed(self):
+        return np.full(self.words, 0x55555554 << self.steps % 2, np.uint32)
+
+    def advance(self, token):
+        self.chosen.append((list(self.tokens), self.steps % 2, token))
+        self.steps += 1
+        self.tokens = [*self.tokens, token][: {3: 0, 9: 2, 10: 2}.get(self.steps)]
+
+
+@pytest.mark.parametrize("options", [{}, {"model_type": "mistral", "sliding_window": 4}])
+def test_after_backing_up_each_token_is_the_one_that_transformers_picks_under_the_mask(tmp_path, options):
+    folder = tiny.save_model(tmp_path, **options)
+    job, reference, scripts = tiny.make_job(folder), tiny.load_torch(folder), []
+    prompts = np.random.default_rng(0).integers(4, 100, (40, 7)).tolist()  # More than there are slots.
+
+    def start(prompt):
+        scripts.append((prompt, Script(-(-job.model.spec.vocabulary // 32))))
+        return scripts[-1][1]
+
+    starts = [(lambda prompt=prompt: start(prompt)) if n % 4 else None for n, prompt in enumerate(prompts)]
+    weights = job.adapted.load_frozen() | job.initial_trainable()
+    generator = job.generator(16)
+    generator.stop_tokens = []
+    answers = generator.sample_within(weights, prompts, starts)
+    for prompt, script in scripts:
+        assert len(script.chosen) == 16
+        assert answers[prompts.index(prompt)] == [script.tokens]
+        for before, odd, token in script.chosen:
+            logits = reference(torch.tensor([prompt + before])).logits[0, -1]
+            allowed = [n for n in range(len(logits)) if n % 2 == odd and n % 32 > 1]
+            assert token == allowed[logits[allowed].argmax()]
+    assert [each[0] for each in answers[::4]] == [
+        tiny.torch_greedy(reference, ids, 16) for ids in prompts[::4]
+    ]
+
+
+@pytest.fixture(scope="module")
+def mistaken(tmp_path_factory):
+    """A run that has learnt one query by heart, and databases in which its column is in another table."""
+    root, tokenizer = tmp_path_factory.mktemp("mistaken"), byte_tokenizer()
+    tiny.save_model(root / "model", vocab_size=len(tokenizer) + 3, max_position_embeddings=512)
+    tokenizer.save_pretrained(root / "model")
+    tables = "CREATE TABLE a (id PRIMARY KEY, {}); CREATE TABLE b (id REFERENCES a, {}); "
+    rows = "INSERT INTO a VALUES (1, 2); INSERT INTO b VALUES (1, 3);"
+    asked = [record("SELECT a.x FROM a, b", question=f"Q{n}") for n in range(8)]
+    make_split(root / "bird/train", "train", asked, tables.format("x", "y") + rows)
+    make_split(
+        root / "bird/dev", "dev", [record("SELECT x FROM b", question="Q1")], tables.format("y", "x") + rows
+    )
+    keys = {"model.name": str(root / "model"), "model.max_length": 256, "tasks.bird.path": str(root / "bird")}
+    keys |= {
+        "adapter.kind": "none",
+        "train.steps": 60,
+        "optimizer.learning_rate": 1e-2,
+        "checkpoint.every": 0,
+    }
+    keys |= {"evaluation.max_new_tokens": 48, "tasks.bird.example_values": 0, "output_dir": str(root / "run")}
+    return api.train("bird", keys), root / "bird/dev/dev_databases/shop/shop.sqlite"
+
+
+def test_evaluation_and_voting_find_the_column_and_say_that_they_were_constrained(mistaken):
+    run, _ = mistaken
+    assert (run.scores["bird/constrained"], run.scores["bird/failures/unknown_column"]) == (0, 1)
+    for keys in ({}, {"evaluation.temperature": 0.3, "evaluation.samples": 3}):
+        scores = api.evaluate(run=run.folder, keys={"tasks.bird.constrain": True, **keys}).scores
+        assert (scores["bird/constrained"], scores["bird/execution_accuracy"]) == (1, 100)
+
+
+def test_a_run_and_an_export_answer_under_the_constraint(mistaken):
+    run, database = mistaken
+    keys = {"tasks.bird.example_values": 0, "evaluation.max_new_tokens": 48, "model.max_length": 256}
+    assert "no such column" in api.load(run.folder / "export", keys).ask(database, "Q1").error
+    keys["tasks.bird.constrain"] = True
+    assert api.load(run.folder / "export", keys).ask(database, "Q1").rows == [(3,)]
+    assert api.load(run=run.folder, keys=keys).ask(database, "Q1").rows == [(3,)]
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_named_as_the_cause(llama, tmp_path):
+    with pytest.raises(UserError, match="cannot be constrained with this model's tokenizer"):
+        runs.train("bird", tmp_path, model__name=llama, tasks__bird__constrain=True, evaluation__limit=1)
+
+
+def gold_queries(folder):
+    """Those that compile, by database."""
+    found = {}
+    for each in json.loads(next(folder.glob(f"{folder.name}.json")).read_text()):
+        database = folder / f"{folder.name}_databases" / each["db_id"] / f"{each['db_id']}.sqlite"
+        found.setdefault(database, []).append(each["SQL"].strip())
+    broken = {database: sqlite.broken_queries(database, own) for database, own in found.items()}
+    return {database: [sql for sql in own if sql not in broken[database]] for database, own in found.items()}
+
+
+@pytest.mark.slow
+def test_birds_gold_queries_are_accepted_token_by_token(shared_data):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    vocabulary, refused, count = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]), [], 0
+    gold = gold_queries(shared_data / "bird_schemas_only/train") | gold_queries(shared_data / "bird/dev")
+    for database, queries in gold.items():
+        rules, count = SqlRules(database), count + len(queries)
+        refused += [sql for sql in queries if not is_accepted(vocabulary, tokenizer, rules, sql)]
+    print(f"{len(refused)} of {count} refused", *refused, sep="\n")
+    assert count > 9000
+    assert len(refused) <= 0.005 * count
+
+
+def test_birds_gold_queries_give_the_same_rows_in_the_other_forms(shared_data):
+    changed = 0
+    for database, queries in gold_queries(shared_data / "bird/dev").items():
+        with sqlite.connect(database) as connection:
+            for sql in queries:
+                other = query_in(in_form(sql, database, table_names=True, tables_first=True))
+                assert connection.execute(other).fetchall() == connection.execute(sql).fetchall()
+                changed += "T1" in sql and "T1" not in other
+    assert changed > 150

@@ -1,0 +1,104 @@
+"""What is wrong in a query that is being written, and what is offered in its place."""
+
+import itertools
+
+import pytest
+from bird_folders import make_database
+
+from jaxft.sql.repairs import Repairer
+from jaxft.tasks.bird.answers import in_form
+
+SCHOOL = """
+CREATE TABLE pupil (id INTEGER PRIMARY KEY, name TEXT, "Home Town" TEXT);
+CREATE TABLE course (id INTEGER PRIMARY KEY, title TEXT);
+CREATE TABLE takes (pupil_id REFERENCES pupil, course_id REFERENCES course(id), mark);
+"""
+JOINED = "FROM pupil AS a JOIN takes AS b ON a.id = b.pupil_id"
+VALID = [
+    f"SELECT a.name, b.mark m {JOINED} WHERE m > 1 ORDER BY `Home Town` DESC NULLS LAST",
+    "SELECT (SELECT COUNT(*) FROM takes WHERE pupil_id = p.id) FROM pupil p",
+    "SELECT t.n FROM (SELECT COUNT(*) AS n FROM takes GROUP BY mark) t WHERE t.n IS NOT DISTINCT FROM 1",
+    "WITH c(x) AS (SELECT id FROM course), d AS (SELECT * FROM c) SELECT x FROM d",
+    "SELECT id FROM pupil JOIN course USING (id)",
+    "SELECT name FROM pupil UNION SELECT title FROM course ORDER BY name",
+    "SELECT CAST(mark AS UNSIGNED BIG INT), "
+    "RANK() OVER (PARTITION BY mark ORDER BY rowid ROWS 1 PRECEDING) FROM takes",
+    "SELECT CASE WHEN name LIKE 'no.such''s' THEN \"text\" ELSE NULL END kind "
+    "FROM pupil -- nor this\nLIMIT 1",
+    "select value from pupil, json_each(name) where [Home Town] not in ('a') and name collate nocase = 'x'",
+    "SELECT a.name FROM pupil a JOIN takes b ON b.course_id = c.id JOIN course c",
+]
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    return make_database(tmp_path_factory.mktemp("school") / "school.sqlite", SCHOOL)
+
+
+@pytest.mark.parametrize("sql", VALID)
+def test_no_start_of_a_valid_query_is_refused(database, sql):
+    repairer = Repairer(database)
+    assert repairer.finish(sql) is None
+    assert repairer.check(sql, is_whole=True) is None
+    assert [sql[:end] for end in range(len(sql) + 1) if repairer.check(sql[:end])] == []
+
+
+def first_offers(database, sql):
+    """At the first character where the query is refused, with what had been written by then."""
+    repairer = Repairer(database)
+    found = ((sql[:end], repairer.check(sql[:end])) for end in range(len(sql) + 1))
+    written, repair = next((each for each in found if each[1]), (sql, repairer.finish(sql)))
+    return written, {"".join(texts) for texts in itertools.product(*repair.pieces)}
+
+
+@pytest.mark.parametrize(
+    ("sql", "noticed", "offered"),
+    [
+        (f"SELECT b.name {JOINED} WHERE 1", "WHERE ", f"SELECT a.name {JOINED}"),
+        (f"SELECT 1 {JOINED} WHERE a.mark > 3", "a.mark >", f"SELECT 1 {JOINED} WHERE b.mark"),
+        ("SELECT id FROM pupil, course", "course", "SELECT course.id FROM pupil, course"),
+        ("SELECT town FROM pupil", "pupil", "SELECT `Home Town` FROM pupil"),
+        ("SELECT name FROM pupils WHERE 1", "pupils W", "SELECT name FROM pupil"),
+        ("SELECT YEAR(name) FROM pupil", "YEAR(", "SELECT STRFTIME("),
+        ("SELECT title", "title", "SELECT T1.title FROM course AS T1"),
+        (
+            "SELECT takes.mark FROM pupil LIMIT 1",
+            "LIMIT ",
+            "SELECT takes.mark FROM pupil INNER JOIN takes ON pupil.id = takes.pupil_id",
+        ),
+        (
+            "SELECT name FROM pupil p WHERE p.title = 1",
+            "p.title =",
+            "SELECT name FROM pupil p INNER JOIN takes AS T2 ON p.id = T2.pupil_id "
+            "INNER JOIN course AS T1 ON T2.course_id = T1.id WHERE T1.title",
+        ),
+        (
+            "SELECT 1 FROM pupil a JOIN course b ON a.course_id = b.id",
+            "a.course_id =",
+            "SELECT 1 FROM pupil a JOIN takes AS T1 ON a.id = T1.pupil_id "
+            "INNER JOIN course AS b ON T1.course_id = b.id",
+        ),
+    ],
+)
+def test_a_wrong_name_is_found_once_it_is_sure_and_every_offer_compiles(database, sql, noticed, offered):
+    written, offers = first_offers(database, sql)
+    assert written.endswith(noticed)
+    assert offered in offers
+    whole = [each for each in offers if not each.endswith("(") and "pupils" not in sql]
+    assert [each for each in whole if Repairer(database).error(each)] == []
+
+
+def test_another_error_blames_the_word_that_sqlite_names(database):
+    sql = "SELECT name FROM pupil WHERE COUNT(id) > 1"
+    assert Repairer(database).finish(sql) == ((), sql.index("COUNT"))
+
+
+def test_the_forms_of_an_answer_keep_its_meaning(database):
+    def form(sql):
+        return in_form(sql, database, table_names=True, tables_first=True)
+
+    assert form(f"SELECT a.name, 'a.b' {JOINED}") == (
+        "-- pupil, takes\nSELECT pupil.name, 'a.b' FROM pupil JOIN takes ON pupil.id = takes.pupil_id"
+    )
+    twice = "SELECT a.name FROM pupil a WHERE id > (SELECT MIN(id) FROM pupil WHERE name = a.name)"
+    assert form(twice) == f"-- pupil\n{twice}"
