@@ -49,9 +49,15 @@ def project(inputs: jax.Array, weight: jax.Array | Quantized, dtype: jnp.dtype |
     """Multiplies inputs [..., I] by a weight [O, I], giving [..., O] in `dtype`, or else the inputs' type."""
     if isinstance(weight, Quantized):
         return _project_quantized(inputs, weight).astype(dtype or inputs.dtype)
-    if (inputs.dtype, dtype) == (jnp.bfloat16, jnp.float32):
-        return _project_widening(inputs, weight)
+    if inputs.dtype == jnp.bfloat16 and (dtype == jnp.float32 or _is_on_cpu(inputs)):
+        return _project_widening(inputs, weight).astype(dtype or inputs.dtype)
     return _project(inputs, weight, dtype)
+
+
+def _is_on_cpu(array: jax.Array) -> bool:
+    """XLA uses a CPU's bfloat16 instructions only for products that end in float32."""
+    device: Any = jax.typeof(array).sharding.mesh.abstract_device
+    return bool(device) and device.platform == "cpu"
 
 
 def _project(inputs: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
@@ -80,21 +86,27 @@ def _project_widening(inputs: jax.Array, weight: jax.Array) -> jax.Array:
     return _project(inputs, weight, jnp.float32)
 
 
-_project_widening.defvjp(
-    lambda *arrays: (_project_widening(*arrays), arrays),
-    lambda arrays, gradient: jax.vjp(_project, *arrays)[1](gradient.astype(jnp.bfloat16)),
-)
+def _widening_backward(arrays: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, ...]:
+    (inputs, weight), gradient = arrays, gradient.astype(jnp.bfloat16)
+    if not _is_on_cpu(inputs):
+        return tuple(jax.vjp(_project, inputs, weight)[1](gradient))
+    multiply = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    d_inputs = multiply("...o,oi->...i", gradient, weight.astype(inputs.dtype))
+    return d_inputs.astype(inputs.dtype), multiply("...o,...i->oi", gradient, inputs).astype(weight.dtype)
+
+
+_project_widening.defvjp(lambda *arrays: (_project_widening(*arrays), arrays), _widening_backward)
 
 
 @jax.custom_vjp
 def _project_quantized(inputs: jax.Array, weight: Quantized) -> jax.Array:
     """Its backward pass dequantises again, or the values of all layers would be kept for it."""
-    return _project(inputs, weight.dequantized(inputs.dtype))
+    return project(inputs, weight.dequantized(inputs.dtype))
 
 
 _project_quantized.defvjp(
-    lambda inputs, weight: (_project(inputs, weight.dequantized(inputs.dtype)), weight),
-    lambda weight, gradient: (_project(gradient, weight.dequantized(gradient.dtype).T), None),
+    lambda inputs, weight: (project(inputs, weight.dequantized(inputs.dtype)), weight),
+    lambda weight, gradient: (project(gradient, weight.dequantized(gradient.dtype).T), None),
 )
 
 

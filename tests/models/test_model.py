@@ -10,6 +10,7 @@ import torch
 from sequences import random_ids, sequence
 
 from jaxft.data.pack import pack
+from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.models.layers import project
 from jaxft.models.rope import rotate
@@ -122,3 +123,26 @@ def test_a_projection_and_its_gradients_are_right_for_few_tokens_and_for_many(to
     expected = inputs @ weight.T, gradient @ weight, np.einsum("rto,rti->oi", gradient, inputs)
     for ours, exact in zip((outputs, *pull_back(gradient.astype(np.float32))), expected, strict=True):
         np.testing.assert_allclose(ours, exact, atol=2e-5, rtol=0)
+
+
+def test_a_cpus_bfloat16_products_end_in_float32_and_have_pytorchs_gradients(llama):
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in ((1, 40, 64), (48, 64), (1, 40, 48))]
+    theirs = [torch.tensor(array, dtype=torch.bfloat16, requires_grad=True) for array in arrays]
+    (output := theirs[0] @ theirs[1].T).backward(theirs[2])
+    placed = sharding.replicated(tiny.make_job(llama).model.runtime.mesh)
+    ours = [
+        jax.device_put(jnp.asarray(each.detach().float().numpy(), jnp.bfloat16), placed) for each in theirs
+    ]
+
+    @jax.jit
+    def both_passes(inputs, weight, gradient):
+        output, backward = jax.vjp(project, inputs, weight)
+        return output, *backward(gradient)
+
+    products = [line for line in both_passes.lower(*ours).as_text().splitlines() if "dot_general" in line]
+    assert len(products) == 3 and all("xbf16>) -> " in line and line.endswith("xf32>") for line in products)
+    for found, expected in zip(both_passes(*ours), (output, theirs[0].grad, theirs[1].grad), strict=True):
+        assert found.dtype == jnp.bfloat16
+        np.testing.assert_allclose(
+            found.astype(jnp.float32), expected.detach().float(), rtol=2**-7, atol=1e-5
+        )
