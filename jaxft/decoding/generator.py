@@ -120,7 +120,8 @@ class Generator(BaseGenerator):
         self._slots = min(_MOST_SLOTS[sharding.platform(self._mesh)], 1 << (fitting.bit_length() - 1))
         places = self._keys + self._chunk + self._slots * _PLACES_FOR_A_SLOT
         self._places = places + -places % POOL_BLOCK
-        self._cache = cache = Cache.abstract(model, self._places, self._slots, self.max_new_tokens)
+        sizes = self._places, self._slots, self.max_new_tokens
+        self._cache = cache = Cache.abstract(model, *sizes, by_layer=self._residence.is_by_layer)
         placed = jax.tree.map(lambda like: like.sharding, cache)
 
         def start(weights: Weights, prefix: jax.Array) -> Cache:
@@ -233,7 +234,7 @@ class Generator(BaseGenerator):
     ) -> Answers:
         if not prompts:
             return []
-        lanes, noise = self._lanes(prompts), self._noise(prompts)
+        lanes, noise, weights = self._lanes(prompts), self._noise(prompts), self._residence.by_layer(weights)
         cache, (slots, sees) = self._start(weights, np.int32(prefix)), self._empty_slots()
         found: list[dict[int, list[int]]] = [{} for _ in prompts]
         steering = Steering(self.model.spec.vocabulary)

@@ -16,6 +16,7 @@ from jaxft.attention.mask import block_lists, soft_capped
 from jaxft.attention.xla import MASKED
 from jaxft.decoding.sampling import Sampling
 from jaxft.devices import sharding
+from jaxft.models.base import ByLayer
 from jaxft.models.block import KeysValues
 from jaxft.models.decoder import Decoder
 from jaxft.models.earlier import Chunk, Earlier
@@ -33,15 +34,18 @@ class Cache(NamedTuple):
     counts: Any  # [R, S, N]: how many tokens its answer had when each column was written
 
     @classmethod
-    def abstract(cls, model: Decoder, places: int, slots: int, new_tokens: int) -> "Cache":
-        spec, mesh, dtype = model.spec, model.runtime.mesh, model.runtime.dtype
+    def abstract(cls, model: Decoder, places: int, slots: int, new_tokens: int, *, by_layer: bool) -> "Cache":
+        """`by_layer` is for a CPU, which would also widen a whole 16-bit array to read a part of it."""
+        spec, mesh, dtype = model.spec, model.runtime.mesh, jnp.float32 if by_layer else model.runtime.dtype
 
         def like(shape: tuple[int, ...], dtype: Any, *axes: str | None) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.sharding_for(mesh, shape, axes))
 
         rows, axes = sharding.shard_count(mesh, "row"), (None, "row", "heads", "token", None)
         pool = like((spec.layers, rows, spec.key_value_heads, places, spec.head_size), dtype, *axes)
-        own = like((*pool.shape[:3], slots, new_tokens, spec.head_size), dtype, *axes, None)
+        own: Any = like((*pool.shape[:3], slots, new_tokens, spec.head_size), dtype, *axes, None)
+        if by_layer:
+            own = ByLayer([like(own.shape[1:], dtype, *axes[1:], None)] * spec.layers)
         positions = like((rows, places), jnp.int32, "row", None)
         counts = like((rows, slots, new_tokens), jnp.int32, "row", None, None)
         return cls((pool, pool), positions, (own, own), like((), jnp.int32), counts)
@@ -57,7 +61,7 @@ class Cache(NamedTuple):
 
     def prefilled(self, model: Decoder, chunk: Chunk) -> "Cache":
         def read(half: jax.Array, layer: jax.Array, places: jax.Array) -> jax.Array:
-            return half[layer, :, places]
+            return half[layer, :, places].astype(model.runtime.dtype)
 
         def of_layer(layer: jax.Array) -> Any:
             return tuple(jax.vmap(read, (1, None, 0))(half, layer, chunk.reads.places) for half in self.pool)
@@ -70,7 +74,7 @@ class Cache(NamedTuple):
         """Stores keys and values [L, R, Q, G, D] at `places` [R, Q]."""
 
         def write(half: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
-            return half.at[:, :, places].set(values.swapaxes(1, 2), mode="drop")
+            return half.at[:, :, places].set(values.swapaxes(1, 2).astype(half.dtype), mode="drop")
 
         pool = jax.tree.map(
             lambda half, own: jax.vmap(write, (1, 0, 1), 1)(half, places, own), self.pool, new
@@ -85,12 +89,15 @@ class Cache(NamedTuple):
     def appended(self, new: KeysValues, count: jax.Array) -> "Cache":
         """Stores one token for each slot, [L, R, S, G, D]."""
 
-        def write(half: jax.Array, values: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_index_in_dim(half, values.swapaxes(2, 3), self.column, axis=4)
+        def write(half: jax.Array | ByLayer, values: jax.Array) -> Any:
+            if isinstance(half, ByLayer):
+                return ByLayer([write(array, values[layer]) for layer, array in enumerate(half.arrays)])
+            values = values.swapaxes(-2, -3).astype(half.dtype)
+            return jax.lax.dynamic_update_index_in_dim(half, values, self.column, axis=half.ndim - 2)
 
-        own = jax.tree.map(write, self.own, new)
+        own = tuple(map(write, self.own, new))
         counts = jax.lax.dynamic_update_index_in_dim(self.counts, count, self.column, axis=2)
-        return self._replace(own=own, column=(self.column + 1) % own[0].shape[4], counts=counts)
+        return self._replace(own=own, column=(self.column + 1) % counts.shape[2], counts=counts)
 
 
 class Slots(NamedTuple):
@@ -130,13 +137,17 @@ class TokenLoop:
             slots.position,
             slots.position + 1,
             _CachedAttention(self.model, self.sees, slots, cache),
-            (jnp.arange(spec.layers), windows),
+            (jnp.arange(spec.layers), windows, cache.own),
         )
-        logits, cache = self.model.logits(hidden), cache.appended(new, slots.count)
+        logits = self.model.logits(hidden)
         if allowed is not None:
             bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
             logits = jnp.where(bits.reshape(*logits.shape[:2], -1)[..., : logits.shape[2]], logits, -jnp.inf)
         chosen = self.sampling.choose(logits, slots.noise, slots.sample, slots.count)
+        if isinstance(cache.own[0], ByLayer):
+            # This adds 0. Unless the write so depends on every read, XLA copies the cache for it.
+            cache = cache._replace(column=cache.column + jnp.minimum(chosen.min(), 0))
+        cache = cache.appended(new, slots.count)
         is_here = slots.is_busy[..., None] & (jnp.arange(limit) == slots.count[..., None])
         ends = jnp.isin(chosen, jnp.array(self.stop_tokens, int)) | (slots.count + 1 == limit)
         slots = slots._replace(
@@ -159,7 +170,7 @@ class _CachedAttention:
         self.blocks, self.live = block_lists(self.sees.any((0, 1)).reshape(-1, POOL_BLOCK).any(1))
 
     def __call__(self, sliced: Any, query: jax.Array, *newest: jax.Array) -> jax.Array:
-        (layer, window), (rows, count, groups, size) = sliced, newest[0].shape
+        (layer, window, own), (rows, count, groups, size) = sliced, newest[0].shape
         grouped = query.reshape(rows, count, groups, -1, size).swapaxes(1, 2)  # [R, G, S, H / G, D]
         key, value = (array.swapaxes(1, 2)[:, :, :, None] for array in newest)
         peak = self._scaled((grouped.astype(jnp.float32) * key).sum(-1, keepdims=True))
@@ -167,7 +178,7 @@ class _CachedAttention:
 
         def add(sums: Any, axes: str, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Any:
             output, peak, total = sums
-            scores = self._scaled(_dot(f"rgshd,{axes}->rgshk", grouped, keys))
+            scores = self._scaled(_dot(f"rgshd,{axes}->rgshk", grouped.astype(keys.dtype), keys))
             scores = jnp.where(visible[:, None, :, None], scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -190,7 +201,7 @@ class _CachedAttention:
             return add_prompts(sums, self.blocks[turn] * POOL_BLOCK, POOL_BLOCK)
 
         is_own = (self.age > 0) & (self.age < window)
-        sums = add(sums, "rgskd", self.cache.own[0][layer], self.cache.own[1][layer], is_own)
+        sums = add(sums, "rgskd", own[0], own[1], is_own)
         if self.skips:
             output, _, total = jax.lax.fori_loop(0, self.live, add_block, sums)
         else:

@@ -31,6 +31,14 @@ def is_stacked(path: str) -> bool:
     return path.startswith(("layers.", "encoder_layers."))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ByLayer:
+    """Stands for a stacked weight, with an array for each layer. A model that holds one runs unrolled."""
+
+    arrays: list[jax.Array]
+
+
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     shape: tuple[int, ...]
@@ -133,6 +141,14 @@ class Model(nnx.Module):
         return self.prefix(index, self.runtime.dtype) if self.prefix else None
 
     def scan(self, layer: Callable[..., Any], hidden: jax.Array, stacks: Any) -> tuple[jax.Array, Any]:
+        leaves, structure = jax.tree.flatten(stacks, lambda node: isinstance(node, ByLayer))
+        if any(isinstance(leaf, ByLayer) for leaf in leaves):
+            outputs, traced_once = [], jax.jit(layer)
+            for index in range(self.spec.layers):
+                own = [(leaf.arrays if isinstance(leaf, ByLayer) else leaf)[index] for leaf in leaves]
+                hidden, output = traced_once(hidden, structure.unflatten(own))
+                outputs.append(output)
+            return hidden, jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)
         if self.runtime.remat != "none":
             policy = _KEEP_PRODUCTS if self.runtime.remat == "dots" else _KEEP_ATTENTION
             layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)

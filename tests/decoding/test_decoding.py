@@ -6,9 +6,10 @@ import tiny_t5
 from sequences import random_ids
 
 from jaxft.data.rows import Packing
-from jaxft.decoding import generator
+from jaxft.decoding import generator, residence
 from jaxft.decoding.generator import Generator
 from jaxft.decoding.sampling import Sampling
+from jaxft.models.base import ByLayer
 
 PREFIX = random_ids(40)
 PROMPTS = [*(PREFIX + random_ids(n, n) for n in (0, 1, 7, 7, 30)), [5], random_ids(90, 50)]
@@ -73,3 +74,25 @@ def test_other_numbers_of_prompts_compile_nothing(untied, tmp_path, caplog, is_t
         for count in (2, 9, 70):
             generate(weights, [random_ids(1 + number % 60, number) for number in range(count)])
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"model_type": "mistral", "sliding_window": 4}])
+def test_decoding_with_an_array_for_each_layer_equals_transformers(tmp_path, monkeypatch, options):
+    folder = tiny.save_model(tmp_path, **options)
+    job, reference = tiny.make_job(folder, adapter__kind="none"), tiny.load_torch(folder)
+    halved = tiny.make_job(folder, model__dtype="bfloat16")
+    rounded = halved.adapted.load_frozen() | halved.initial_trainable()
+    stacked = Generator(halved.model, Packing(128, 64), 3, [])(rounded, PROMPTS)
+
+    monkeypatch.setattr(residence, "_FEWEST_BYTES", 0)
+    generate = Generator(job.model, Packing(128, 64), 12, [])
+    kinds = watch(
+        generate, "_decode", lambda weights, cache, *_: {*map(type, weights.values()), type(cache.own[0])}
+    )
+    prompts = PROMPTS * 6  # More than there are slots.
+    assert (
+        generate(job.initial_trainable(), prompts)
+        == [tiny.torch_greedy(reference, ids, 12) for ids in PROMPTS] * 6
+    )
+    assert ByLayer in kinds[0]
+    assert Generator(halved.model, Packing(128, 64), 3, [])(rounded, PROMPTS) == stacked
