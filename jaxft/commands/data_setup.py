@@ -44,7 +44,7 @@ def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | N
         _check_objective(config, base, marker)
 
     def read(name: str) -> dict[str, Split]:
-        options = (sampled if name == "train" else limits) | {"objective": objective}
+        options: dict[str, Any] = (sampled if name == "train" else limits) | {"objective": objective}
         return {task_name: encoder.split(task, name, **options) for task_name, task in config.tasks.items()}
 
     kept: dict[str, Splits] = {name: {} for name in names}

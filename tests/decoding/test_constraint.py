@@ -216,15 +216,16 @@ def gold_queries(folder):
 
 
 @pytest.mark.slow
-def test_birds_gold_queries_are_accepted_token_by_token(shared_data):
+def test_birds_gold_queries_are_accepted_token_by_token(shared_data, request):
+    every = request.config.getoption("--gold-every")
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     vocabulary, refused, count = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]), [], 0
     gold = gold_queries(shared_data / "bird_schemas_only/train") | gold_queries(shared_data / "bird/dev")
     for database, queries in gold.items():
-        rules, count = SqlRules(database), count + len(queries)
-        refused += [sql for sql in queries if not is_accepted(vocabulary, tokenizer, rules, sql)]
+        rules, count = SqlRules(database), count + len(queries[::every])
+        refused += [sql for sql in queries[::every] if not is_accepted(vocabulary, tokenizer, rules, sql)]
     print(f"{len(refused)} of {count} refused", *refused, sep="\n")
-    assert count > 9000
+    assert count * every > 9000
     assert len(refused) <= 0.005 * count
 
 

@@ -22,5 +22,5 @@ class Objective(Protocol):
     ) -> tuple[jax.Array, Figures]:
         """These rows' share of the step's loss, and of figures to log.
 
-        `log_probs` [R, T] are the targets', and `reference` has them under the weights that the run started from.
+        `log_probs` [R, T] are the targets', and `reference` has them under the run's starting weights.
         """
