@@ -114,7 +114,7 @@ def make_phase(
         shares=data_setup.shares_prefixes(config, adapted),
         step=step,
     )
-    return Phase(stream.steps, rollouts.data, rollouts)
+    return Phase(stream.steps, rollouts.data, rollouts, waits=True)
 
 
 def _pairs_of_step(stream: Stream, shape: Shape, done: int) -> StepData:

@@ -82,6 +82,8 @@ class Phase:
     data: Callable[[int], StepData]
     step: Callable[..., tuple[State, StepMetrics]]
     """Takes `(state, frozen, data, rate, seed, done)`."""
+    waits: bool = False
+    """Whether `step` returns only once its work is done. Its time would otherwise go to the step before."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -153,11 +155,12 @@ class Loop:
             running.append((metrics, data, rate))
             profiler.after_step(metrics, is_last=done + 1 == self.stream.steps)
             # Metrics are read one step late, so that the device always has work queued.
-            if len(running) > 1:
+            while len(running) > (0 if self.phases[0].waits else 1):
                 self._record(*running.pop(0), advance)
             is_interrupted = interruption.is_due()
             if is_interrupted or self._is_evaluated(done + 1) or _is_due(done + 1, self.checkpoint.every):
-                self._record(*running.pop(), advance)
+                if running:
+                    self._record(*running.pop(), advance)
                 yield state, is_interrupted
                 self._last_finish = time.monotonic()
 

@@ -16,6 +16,7 @@ from bird_folders import load, make_context, make_split
 from jaxft import api
 from jaxft.decoding.lane import Lane
 from jaxft.errors import UserError
+from jaxft.runs.metrics_log import MetricsLog
 from jaxft.tasks.bird import BirdTask
 from jaxft.tasks.sft import SftTask
 
@@ -107,6 +108,15 @@ def test_groups_with_equal_rewards_are_counted_and_change_nothing(recipe, tmp_pa
     log = runs.log(runs.train(recipe, tmp_path, **KEYS["grpo"]))
     assert [(line["train/skipped_groups"], line["train/gradient_norm"]) for line in log[1:-1]] == [(4, 0)] * 4
     assert log[0]["echo/loss"] == log[-1]["echo/loss"]
+
+
+def test_a_step_is_logged_before_the_next_one_samples(recipe, tmp_path, monkeypatch):
+    """Or its speed would be that of the next."""
+    logged, add, seen = [], MetricsLog.add, []
+    monkeypatch.setattr(MetricsLog, "add", lambda log, line: logged.append(line["step"]) or add(log, line))
+    monkeypatch.setattr(preferring.Prefers, "reward", lambda *_: seen.append(logged[-1]) or 0)
+    runs.train(recipe, tmp_path, **KEYS["grpo"], checkpoint__every=0)
+    assert sorted({*seen}) == [0, 1, 2, 3]
 
 
 def test_rewards_run_while_answers_are_still_sampled(recipe, tmp_path, monkeypatch):
