@@ -12,7 +12,9 @@ COMMANDS = {
     "evaluate": "score a checkpoint or a model",
     "export": "write Hugging Face weights or a PEFT adapter",
     "score": "score a BIRD prediction file",
-    "generate": "answer a prompt, or a question about a SQLite file",
+    "generate": "answer a prompt, or a question about a database",
+    "prompt": "print the messages for a question about a database, to send to a server",
+    "compare": "show how runs differ in their keys, scores and answers",
     "plan": "show what a run would do, and whether it fits",
 }
 # These are the modules of jaxft.tools.

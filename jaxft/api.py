@@ -33,6 +33,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "prompt",
     "task_config",
     "train",
 ]
@@ -100,6 +101,22 @@ def load(
     """A Hub id, an export or an adapter; or a checkpoint of `run`, with its `task`'s prefix and prompt."""
     _require_one(model=model, run=run)
     return LoadedModel(_text(model), _text(run), str(checkpoint), task, loading.flatten(keys or {}))
+
+
+def prompt(
+    database: _Path,
+    question: str,
+    evidence: str = "",
+    *,
+    model: _Path | None = None,
+    run: _Path | None = None,
+    keys: _Keys | None = None,
+    task: str | None = None,
+) -> list[dict[str, str]]:
+    """The messages with which an export, an adapter or a run answers that question. It loads no weights."""
+    _require_one(model=model, run=run)
+    loaded = LoadedModel(_text(model), _text(run), "best", task, loading.flatten(keys or {}), lazy=True)
+    return loaded.prompt(database, question, evidence)
 
 
 def _text(path: _Path | None) -> str | None:

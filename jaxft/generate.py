@@ -1,34 +1,30 @@
-"""Answer a prompt, or a question about a SQLite file with the SQL and its rows."""
+"""Answer a prompt, or a question about a database with the SQL and its rows."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxft.commands import cli
 from jaxft.config import loading
 from jaxft.errors import UserError
+from jaxft.sql import addresses
 from jaxft.system import terminal
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = cli.make_parser("generate", __doc__)
     parser.epilog = "Change a key with --config.KEY=VALUE, as in --config.evaluation.temperature=0.7."
-    model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument("--model", metavar="ID_OR_DIR", help="a model, an export or a PEFT adapter")
-    model.add_argument("--run", metavar="DIR", help="a folder that `jaxft train` wrote")
+    cli.add_model_arguments(parser)
     parser.add_argument("--checkpoint", metavar="best|latest|STEP", help="with --run; default: best")
-    parser.add_argument(
-        "--task", metavar="NAME", help="which of a run's tasks gives the prefix and SQL prompt"
-    )
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument("--prompt", metavar="TEXT")
-    asked.add_argument("--database", type=Path, metavar="FILE", help="opened read-only")
+    asked.add_argument("--database", metavar="FILE_OR_URL", help="opened read-only")
     parser.add_argument("--question", metavar="TEXT", help="with --database")
     parser.add_argument("--evidence", default="", metavar="TEXT", help="a hint that goes with the question")
     arguments, overrides = loading.split_overrides(arguments)
     options = parser.parse_args(arguments)
     if bool(options.database) != bool(options.question) or (options.checkpoint and not options.run):
         parser.error("--database and --question go together, and --checkpoint goes with --run")
-    if options.database and not options.database.is_file():
+    if options.database and not (addresses.is_remote(options.database) or os.path.isfile(options.database)):
         raise UserError(f"--database {options.database} is not a file.")
     terminal.quiet_libraries()
 
@@ -46,6 +42,9 @@ def main(arguments: Sequence[str]) -> None:
     if result.error:
         terminal.warn(f"The query failed: {result.error}")
         raise SystemExit(1)
+    if not result.columns:
+        terminal.warn("The query was checked but not run, since a dump has no rows.")
+        return
     terminal.table(
         result.columns,
         [["NULL" if cell is None else f"{cell!s:.200}" for cell in row] for row in result.rows],

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxft.commands import cli
 from jaxft.errors import UserError
-from jaxft.sql.worker import Limits
+from jaxft.sql.engine import Limits
 from jaxft.system import cpus
 from jaxft.tasks.base import Score
 from jaxft.tasks.bird import layout, metrics, question_files

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 import shutil
@@ -48,6 +49,25 @@ def unbroken(config, tmp_path_factory):
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def server():
+    import servers
+
+    with contextlib.closing(servers.Server()) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def clubs(server, shared_data, tmp_path_factory):
+    """BIRD's student_club in each engine but SQLite, by the engine's name."""
+    import servers
+
+    folder, url = tmp_path_factory.mktemp("clubs"), servers.club_in_postgres(server, shared_data)
+    (folder / "club.sql").write_text(server.dump("club", "--schema-only"))
+    duck = servers.club_in_duckdb(folder / "club.duckdb", shared_data)
+    return {"postgres": url, "duck": duck, "dump": str(folder / "club.sql")}
 
 
 def pytest_configure(config):

@@ -24,6 +24,15 @@ def add_config_argument(parser: argparse.ArgumentParser, *, required: bool = Tru
     )
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("--model", metavar="ID_OR_DIR", help="a model, an export or a PEFT adapter")
+    model.add_argument("--run", metavar="DIR", help="a folder that `jaxft train` wrote")
+    parser.add_argument(
+        "--task", metavar="NAME", help="which of a run's tasks gives the prefix and SQL prompt"
+    )
+
+
 def add_host_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("several hosts", "Not needed on Cloud TPU or under Slurm.")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="a free port on the host of process 0")

@@ -9,8 +9,10 @@ from jaxft.config import loading
 from jaxft.devices import hosts
 from jaxft.errors import UserError
 from jaxft.runs.folder import RunFolder
+from jaxft.sql import addresses
 from jaxft.system import cache, storage, terminal
 from jaxft.tracking import summaries
+from jaxft.tracking.report.page import write_report
 
 
 def run_evaluation(
@@ -30,6 +32,9 @@ def run_evaluation(
         config, adapted = model_setup.open_run(folder, keys)
         step, tuned = model_setup.read_checkpoint(adapted, folder, checkpoint)
         others = {name: str(value) for name, value in keys.items() if name.startswith(("tasks.", "model."))}
+        others |= {
+            name: str(addresses.locate(url)) for name, url in others.items() if url.startswith("postgres")
+        }
         if others:
             suffix += f"-{cache.digest(others)[:8]}"
         out = RunFolder(folder.path / "evaluations" / f"{split}-{step}{suffix}")
@@ -60,9 +65,15 @@ def run_evaluation(
         evaluator.more_scores = objectives.more_scores(config, adapted, splits, reference)
     scores = evaluator(weights, out.predictions, str(step), marker)
     out.write_results(scores | {"step": step})
+    if hosts.is_first():
+        notices = {name: task.notice() for name, task in config.tasks.items()}
+        storage.write_json(out.evaluation, loading.to_json(config) | {"run": {"notices": notices}})
+    write_report(out, step, {name: task.report_layout for name, task in config.tasks.items()}, scores)
     hosts.gather()
     summaries.show_scores({f"{split} (step {step})": scores})
     terminal.say(f"scores:   {out.results}")
     if out.predictions.exists():
         terminal.say(f"answers:  {out.predictions}")
+    if out.report.exists():
+        terminal.say(f"report:   {out.report}")
     return out

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 from jaxft.commands import data_setup, model_setup
@@ -12,14 +11,22 @@ from jaxft.data.marker import Marker
 from jaxft.decoding.constraint import Constraints
 from jaxft.decoding.generator import BaseGenerator
 from jaxft.errors import UserError, suggest
+from jaxft.exports import prompt_settings
+from jaxft.hf import peft_folder
+from jaxft.hf.hub import find_model
 from jaxft.models.base import Weights
 from jaxft.runs.folder import RunFolder
+from jaxft.sql import addresses
 from jaxft.sql.execution import QueryResult
 from jaxft.system import storage
-from jaxft.tasks.base import Rules
+from jaxft.tasks.base import AsksDatabases, Example, Rules
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """A user's turn, or a conversation of `{"role": ..., "content": ...}` turns."""
+
+
+def _prompt_settings(model: str) -> dict[str, Any]:
+    return prompt_settings.read(peft_folder.search(model) or find_model(model).folder)
 
 
 class LoadedModel:
@@ -37,8 +44,9 @@ class LoadedModel:
     ) -> None:
         """If `lazy`, the weights load only at the first prompt, so that a bad prompt is refused at once."""
         self._run, self._checkpoint = RunFolder(storage.locate(run)) if run else None, checkpoint
-        # Without a task that knows databases, `ask` takes that of the shipped text-to-SQL recipe.
+        # Without a task that knows databases, `ask` takes the shipped one, with any export's settings.
         has_own = self._run and "bird" in self._run.existing_record()["tasks"]
+        keys = {**(_prompt_settings(model) if model else {}), **keys}
         for_sql = {name: keys[name] for name in keys if name.startswith("tasks.bird.") and not has_own}
         self._sql_recipe = loading.load_config("bird", for_sql)[1]
         keys = {name: keys[name] for name in keys if name not in for_sql}
@@ -89,11 +97,22 @@ class LoadedModel:
     def ask(
         self, database: str | os.PathLike[str], question: str, evidence: str = "", *, rows: int = 20
     ) -> QueryResult:
-        """Writes SQL for a SQLite file and runs it read-only. The result holds its first `rows` rows."""
+        """Writes SQL for a database and runs it read-only. The result holds its first `rows` rows."""
+        task, example = self._question(database, question, evidence)
+        (answers,) = self._sample([example.messages], [task.decoding_rules(example)])
+        return task.run(example, task.vote(example, answers), rows)
+
+    def prompt(
+        self, database: str | os.PathLike[str], question: str, evidence: str = ""
+    ) -> list[dict[str, str]]:
+        """The messages that `ask` gives the model."""
+        return [dict(turn) for turn in self._question(database, question, evidence)[1].messages]
+
+    def _question(self, database: object, question: str, evidence: str) -> tuple[AsksDatabases, Example]:
         context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)
-        tasks, path = [*self._tasks, *self._sql_recipe.tasks.values()], Path(database)
-        results = (t.query_database(path, question, evidence, context, self._sample, rows) for t in tasks)
-        return next(filter(None, results))
+        tasks: list[object] = [*self._tasks, *self._sql_recipe.tasks.values()]
+        task = next(each for each in tasks if isinstance(each, AsksDatabases))
+        return task, task.ask(addresses.locate(str(database)), question, evidence, context)
 
     @functools.cached_property
     def _generator(self) -> BaseGenerator:

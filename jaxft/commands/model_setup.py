@@ -18,6 +18,7 @@ from jaxft.data.encode import Splits
 from jaxft.data.marker import Marker
 from jaxft.devices import hosts, mesh, precision, startup
 from jaxft.errors import UserError
+from jaxft.exports import prompt_settings
 from jaxft.exports.tuned import Tuned
 from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder
@@ -134,6 +135,7 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
             "Data": record["tasks"],
             "Settings": {"step": step} | {name: record[name] for name in sections},
         },
+        prompt_settings=prompt_settings.of_run(record),
     )
 
 

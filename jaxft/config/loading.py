@@ -16,7 +16,7 @@ from typing import Any
 from jaxft.config import checks
 from jaxft.config.keys import Config, field_defaults
 from jaxft.errors import UserError, suggest
-from jaxft.system import cache
+from jaxft.system import cache, storage
 from jaxft.tasks import Task
 
 _FILE_MODULE = "jaxft_config_"
@@ -39,7 +39,10 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]
 
 
 def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]:
-    """Returns the recipe's name and its config. `source` is `FILE[:variant]`, a name, or a ConfigDict."""
+    """Returns the recipe's name and its config. `source` is `FILE[:variant]`, a name, or a ConfigDict.
+
+    The file is Python, or a run's `config.json`.
+    """
     from ml_collections import ConfigDict  # Here, so that `resolve` works on machines that lack it.
 
     if isinstance(source, ConfigDict):
@@ -53,6 +56,9 @@ def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]
     path = _RECIPES / f"{file}.py" if file in shipped else Path(file)
     if not path.is_file():
         raise UserError(f"--config: no file {file}. The shipped recipes are: {', '.join(shipped)}.")
+    if path.suffix == ".json":
+        config = resolve(_recorded_values(path), overrides)
+        return "-".join(config.tasks), config
     try:
         get_config = _import_file(path).get_config
         values = get_config(variant) if variant else get_config()
@@ -68,6 +74,18 @@ def load_config(source: Any, overrides: Mapping[str, Any]) -> tuple[str, Config]
             f"{file}: get_config() must return the ConfigDict from jaxft.config.default_config()."
         )
     return path.stem, resolve(values.to_dict(), overrides)
+
+
+def _recorded_values(path: Path) -> dict[str, Any]:
+    values = storage.read_json(path)
+    if not (isinstance(values, dict) and {"model", "tasks"} <= values.keys()):
+        raise UserError(
+            f"--config: {path} is not a run's config.json. For a model's, set model.name to its folder."
+        )
+    # That one command's `overwrite` must not wipe the run again.
+    return {
+        name: value for name, value in values.items() if name not in ("format_version", "run", "overwrite")
+    }
 
 
 def resolve(values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:

@@ -45,7 +45,8 @@ class Cache(NamedTuple):
         pool = like((spec.layers, rows, spec.key_value_heads, places, spec.head_size), dtype, *axes)
         own: Any = like((*pool.shape[:3], slots, new_tokens, spec.head_size), dtype, *axes, None)
         if by_layer:
-            own = ByLayer([like(own.shape[1:], dtype, *axes[1:], None)] * spec.layers)
+            of_layer: Any = like(own.shape[1:], dtype, *axes[1:], None)
+            own = ByLayer([of_layer] * spec.layers)
         positions = like((rows, places), jnp.int32, "row", None)
         counts = like((rows, slots, new_tokens), jnp.int32, "row", None, None)
         return cls((pool, pool), positions, (own, own), like((), jnp.int32), counts)

@@ -1,16 +1,22 @@
 """From generated answers to predictions, their scores and their files."""
 
 import concurrent.futures
+import functools
 import json
+import math
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxft.devices import hosts
+from jaxft.runs import intervals
 from jaxft.runs.history import Scores
 from jaxft.system import storage, terminal
 from jaxft.tasks import Example, Score, Task
+
+_RIGHT = "right_samples"
 
 
 class Verdict(NamedTuple):
@@ -30,7 +36,15 @@ def judge(
         if not (example.is_answered and task.metrics):
             return [prediction]
         score = task.score(example, prediction)
-        return [prediction, {key: float(value) for key, value in score.values.items()}, dict(score.details)]
+        details = dict(score.details)
+        if len(samples) > 1:
+            first = {
+                text: task.score(example, text).values[task.metrics[0]] for text in {*samples} - {prediction}
+            }
+            first[prediction] = score.values[task.metrics[0]]
+            if intervals.is_binary(first.values()):
+                details[_RIGHT] = sum(bool(first[text]) for text in samples)
+        return [prediction, {key: float(value) for key, value in score.values.items()}, details]
 
     host, host_count, own = jax.process_index(), jax.process_count(), []
     with (
@@ -49,7 +63,27 @@ def judge(
 
 def summarize(task: Task, examples: Sequence[Example], verdicts: Sequence[Verdict]) -> Scores:
     scored = [example for example, verdict in zip(examples, verdicts, strict=True) if verdict.score]
-    summary = task.summarize(scored, [each.score for each in verdicts if each.score]) if scored else {}
+    scores, counts = (
+        [each.score for each in verdicts if each.score],
+        [len(e.samples) for e in verdicts if e.score],
+    )
+    if not scores:
+        return {}
+    summary, metric = dict(task.summarize(scored, scores)), task.metrics[0]
+    # A task may summarise in its own way, to which this interval would not belong.
+    if intervals.is_binary(values := [each.values[metric] for each in scores]) and math.isclose(
+        summary.get(metric, math.nan), statistics.fmean(values)
+    ):
+        summary |= zip(intervals.names(metric), intervals.wilson(values), strict=True)
+        rights = [
+            e.details.get(_RIGHT, int(v > 0) if n == 1 else None)
+            for e, v, n in zip(scores, values, counts, strict=True)
+        ]
+        if (most := max(counts)) > 1 and None not in rights:
+            for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
+                summary[f"pass@{k}"] = statistics.fmean(
+                    map(functools.partial(intervals.pass_at, k), counts, rights)
+                )
     return {metric: value if type(value) is int else float(value) for metric, value in summary.items()}
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -65,13 +65,20 @@ def export_merged(
     """Writes the base with the training merged in. The folder appears only once it has been read back.
 
     A quantised base is written dequantised, since that is the model that was trained and scored.
-    Without `dtype`, each tensor keeps the base's. Every host must call it: the first writes, while the
-    others hand it their parts of each tensor.
+    Without `dtype`, each tensor keeps the base's, unless that would lose a notable part of the training.
+    Every host must call it: the first writes, while the others hand it their parts of each tensor.
     """
     if reason := tuned.adapter.why_unmergeable:
         raise UserError(f"{reason} Use --format peft.")
     tuned.base.check_tensors(tuned.model)
     tied = tuned.model.spec.tied and not {"embedding", "head"} & {*tuned.adapter.modules}
+    exported = {name: (stored, path, layer) for name, stored, path, layer in _exported_tensors(tuned, tied)}
+    if not dtype and (share := _sampled_drift(tuned, exported.values())) > _NOTABLE_DRIFT:
+        dtype = "float32"
+        terminal.say(
+            f"The export is in float32, since rounding to the base's dtype would err by about {share:.0%} "
+            "of what training did. Serve it in float32 too, or serve the adapter."
+        )
     drift, digests = Drift(), {}
 
     def blocks(name: str, stored: tensors.Stored, path: str, layer: int | None) -> Iterator[np.ndarray]:
@@ -93,7 +100,6 @@ def export_merged(
     def stored_as(stored: tensors.Stored, path: str) -> np.dtype:
         return jnp.dtype(dtype) if dtype and path else stored.dtype
 
-    exported = {name: (stored, path, layer) for name, stored, path, layer in _exported_tensors(tuned, tied)}
     pending = [
         tensors.Pending(name, stored.shape, stored_as(stored, path), blocks(name, stored, path, layer))
         for name, (stored, path, layer) in exported.items()
@@ -129,6 +135,20 @@ def export_merged(
             f"that were scored, use `jaxft export --dtype float32`{alternative}."
         )
     return drift
+
+
+def _sampled_drift(tuned: Tuned, exported: Iterable[tuple[tensors.Stored, str, int | None]]) -> float:
+    """`Drift.share` in the base's dtypes, over the first rows of the first, middle and last layers."""
+    stacked = [(stored, path, layer) for stored, path, layer in exported if layer is not None]
+    last, drift = max(layer for *_, layer in stacked), Drift()
+    for stored, path, layer in stacked:
+        if layer in (0, last // 2, last) and stored.dtype != np.float32:
+            change, rows = _gather_change(tuned, path, layer), next(iter(tensors.row_blocks(stored.shape)))
+            if change and hosts.is_first():
+                base = stored.read([rows]).astype(np.float32)
+                with np.errstate(over="ignore"):
+                    drift.add(base, exact := change(rows, base), exact.astype(stored.dtype))
+    return hosts.on_first(lambda: drift.share)
 
 
 def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.Stored, str, int | None]]:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from jaxft.adapters.base import PeftContents
 from jaxft.devices import hosts
-from jaxft.exports.companions import exported_config, quantization_config, write_companions
+from jaxft.exports.card import beyond_lora, quantization_config
+from jaxft.exports.companions import exported_config, write_companions
 from jaxft.exports.tuned import Tuned
 from jaxft.hf import tensors
 from jaxft.hf.peft_folder import (
@@ -25,6 +26,8 @@ def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -
         with storage.staged_folder(out) as staging:
             for name, contents in folders.items():
                 _write_folder(tuned, staging / name, contents)
+        if beyond_lora(tuned):
+            terminal.say("The adapter holds more than LoRA's matrices. For vLLM, use the merged export.")
 
 
 def _write_folder(tuned: Tuned, folder: Path, contents: PeftContents) -> None:

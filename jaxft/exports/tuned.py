@@ -24,3 +24,4 @@ class Tuned:
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     provenance: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Further sections of the model card, by title."""
+    prompt_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)

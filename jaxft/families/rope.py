@@ -190,4 +190,4 @@ def _old_spelling(scaling: dict[str, Any], values: dict[str, Any]) -> dict[str, 
         implied = {"rope_type": "longrope", "factor": values[_LIMIT] / original, _ORIGINAL: original}
         rest = {name: value for name, value in scaling.items() if implied.get(name) != value}
         return rest | {"type": "longrope"}
-    return scaling
+    return scaling | {"type": scaling["rope_type"]}  # Ollama reads only this name for it.

@@ -1,11 +1,13 @@
 """Finds a model's files, in a folder or on the Hub."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 from jaxft.errors import UserError, disk_problem, first_line
 
 _SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_LEGAL = ["README.md", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
 
 
@@ -20,6 +22,13 @@ class Source:
     def fetch_weights(self) -> None:
         if self.revision:
             _download(self.name, self.revision, _WEIGHTS)
+
+    def legal_files(self) -> list[Path]:
+        """Its card and the files of its licence, as far as they can be had."""
+        if self.revision and not (self.folder / "README.md").exists():
+            with contextlib.suppress(UserError):
+                _download(self.name, self.revision, _LEGAL)
+        return sorted(path for pattern in _LEGAL for path in self.folder.glob(pattern) if path.is_file())
 
 
 def find_model(name: str, revision: str = "") -> Source:

@@ -146,7 +146,7 @@ class Model(nnx.Module):
             outputs, traced_once = [], jax.jit(layer)
             for index in range(self.spec.layers):
                 own = [(leaf.arrays if isinstance(leaf, ByLayer) else leaf)[index] for leaf in leaves]
-                hidden, output = traced_once(hidden, structure.unflatten(own))
+                hidden, output = traced_once(hidden, jax.tree.unflatten(structure, own))
                 outputs.append(output)
             return hidden, jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)
         if self.runtime.remat != "none":

@@ -39,6 +39,8 @@ class RunFolder:
         self.results, self._record = path / "results.json", path / "config.json"
         self.report, self.tensorboard, self.wandb = path / "report.html", path / "tensorboard", path / "wandb"
         self.metrics, self.profile = MetricsLog(path / "metrics.jsonl"), path / "profile"
+        self.evaluation = path / "evaluation.json"
+        """In the folder of a `jaxft evaluate`: its config, in the form of a run's `config.json`."""
 
     def record(self) -> dict[str, Any] | None:
         """The run's `config.json`; None if there is no run here."""
@@ -65,6 +67,10 @@ class RunFolder:
                 f"{self.path} is not a jaxft run: it has no readable config.json from `jaxft train`."
             )
         return record
+
+    def settings(self) -> dict[str, Any]:
+        """What a run or an evaluation was made with. Empty for an evaluation that did not record it."""
+        return self.record() or (storage.read_json(self.evaluation) if self.evaluation.exists() else {})
 
     def write_record(self, values: Mapping[str, Any]) -> None:
         storage.write_json(self._record, {"format_version": FORMAT_VERSION, **values})

@@ -1,24 +1,31 @@
-"""Runs predicted SQL in worker processes, which can be killed whatever SQLite is doing."""
+"""Runs predicted SQL in worker processes, which can be killed whatever the engine is doing."""
 
 import atexit
 import contextlib
 import dataclasses
+import functools
 import json
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from jaxft.errors import UserError
-from jaxft.sql.worker import Limits, Outcome
+from jaxft.sql.addresses import Address, Server
+from jaxft.sql.engine import Limits, Lost, retrying
+from jaxft.sql.worker import Outcome
 
 # A new interpreter and not a fork, which is unsafe once JAX has started its threads.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from jaxft.sql.worker import serve; serve()"
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+# A server ends a query by itself. One that stays silent for this much longer is out of reach.
+_SECONDS_OF_GRACE = 20
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +42,7 @@ class QueryResult:
 
 class _Worker:
     def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+        self.limits, self._grace = limits, 0
         command = [sys.executable, "-c", _START, *filter(None, sys.path), _PACKAGE_PARENT]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdin and self.process.stdout
@@ -58,7 +65,7 @@ class _Worker:
             expired.set()
             self.process.kill()
 
-        timer = threading.Timer(min(seconds - spent, threading.TIMEOUT_MAX), expire)
+        timer = threading.Timer(min(seconds - spent + self._grace, threading.TIMEOUT_MAX), expire)
         timer.start()
         try:
             line = self.replies.readline()
@@ -67,6 +74,8 @@ class _Worker:
             timer.join()
         if expired.is_set():
             self.close()
+            if self._grace:
+                raise Lost("the server does not answer")
             return {"kind": "timeout", "error": f"still running after {seconds:g} s"}
         if not line.endswith(b"\n"):
             self.close()
@@ -74,12 +83,17 @@ class _Worker:
         reply = json.loads(line)
         if reply and "user_error" in reply:
             raise UserError(reply["user_error"])
+        if reply and "lost" in reply:
+            raise Lost(reply["lost"])
         if reply and reply.get("kind") == "too_large":
             self.close()  # Hands its memory back to the system.
         return reply
 
-    def send(self, operation: str, database: Path, *arguments: object) -> None:
-        request = [operation, str(database.absolute()), dataclasses.asdict(self.limits), *arguments]
+    def send(self, operation: str, database: Address, *arguments: object) -> None:
+        self._grace, secrets = (
+            (_SECONDS_OF_GRACE, database.secrets) if isinstance(database, Server) else (0, {})
+        )
+        request = [operation, str(database.absolute()), secrets, dataclasses.asdict(self.limits), *arguments]
         with contextlib.suppress(BrokenPipeError):  # `receive` reports a dead worker.
             self.requests.write(json.dumps(request).encode() + b"\n")
             self.requests.flush()
@@ -107,7 +121,7 @@ def _take_worker(limits: Limits) -> _Worker:
 
 
 @contextlib.contextmanager
-def _working(limits: Limits, operation: str, database: Path, *arguments: object) -> Iterator[_Worker]:
+def _working(limits: Limits, operation: str, database: Address, *arguments: object) -> Iterator[_Worker]:
     """A worker that has been sent the request. Each thread that calls at once gets its own."""
     worker = _take_worker(limits)
     try:
@@ -119,7 +133,17 @@ def _working(limits: Limits, operation: str, database: Path, *arguments: object)
     _idle.append(worker)
 
 
-def judge(database: Path, gold_sql: str, sql: str, limits: Limits) -> Outcome:
+def _reconnecting(
+    operation: Callable[Concatenate[Address, _Arguments], _Result],
+) -> Callable[Concatenate[Address, _Arguments], _Result]:
+    def again(database: Address, /, *arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+        return retrying(database, functools.partial(operation, database, *arguments, **named))
+
+    return functools.wraps(operation)(again)
+
+
+@_reconnecting
+def judge(database: Address, gold_sql: str, sql: str, limits: Limits) -> Outcome:
     """Runs both queries, within one time limit, and compares their rows."""
     with _working(limits, "judge", database, gold_sql, sql) as worker:
         started = time.monotonic()
@@ -130,8 +154,9 @@ def judge(database: Path, gold_sql: str, sql: str, limits: Limits) -> Outcome:
         return Outcome(**(failure or worker.receive(threading.TIMEOUT_MAX)) | gold)
 
 
+@_reconnecting
 def time_ratios(
-    database: Path, gold_sql: str, sql: str, count: int, limits: Limits
+    database: Address, gold_sql: str, sql: str, count: int, limits: Limits
 ) -> tuple[list[float], str]:
     """The gold query's time over the other's, measured `count` times; on failure, no ratios and the error."""
     with _working(limits, "time", database, gold_sql, sql, count) as worker:
@@ -139,7 +164,8 @@ def time_ratios(
     return reply.get("ratios", []), reply.get("error", "")
 
 
-def vote(database: Path, queries: Sequence[str], limits: Limits) -> int:
+@_reconnecting
+def vote(database: Address, queries: Sequence[str], limits: Limits) -> int:
     """The index of the first query with the result that most share. If all fail, 0."""
     distinct = dict.fromkeys(queries)
     if len(distinct) == 1:
@@ -153,13 +179,16 @@ def vote(database: Path, queries: Sequence[str], limits: Limits) -> int:
     return results.index(votes.most_common(1)[0][0]) if votes else 0
 
 
-def preview(database: Path, sql: str, most_rows: int, limits: Limits) -> QueryResult:
+@_reconnecting
+def preview(database: Address, sql: str, most_rows: int, limits: Limits) -> QueryResult:
     with _working(limits, "preview", database, sql, most_rows) as worker:
         reply = worker.receive(limits.seconds)
     if "error" in reply:
         return QueryResult(sql, [], [], 0, reply["error"])
-    rows = [
-        tuple(bytes.fromhex(cell["blob"]) if isinstance(cell, dict) else cell for cell in row)
-        for row in reply["rows"]
-    ]
-    return QueryResult(sql, reply["columns"], rows, reply["count"], "")
+    return QueryResult(sql, reply["columns"], list(map(_cell, reply["rows"])), reply["count"], "")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_cell, value))
+    return bytes.fromhex(value["blob"]) if isinstance(value, dict) else value

@@ -1,9 +1,11 @@
 """Finds the query in a model's answer."""
 
 import contextlib
+import functools
 import itertools
 import re
 import sqlite3
+from collections.abc import Callable
 
 _FENCE = re.compile(
     r"```(?:[ \t]*(sqlite3?|sql)\b|(?!select\b)([\w+-]*)[ \t\r]*\n)?(.*?)(?:```|\Z)", re.S | re.I
@@ -29,34 +31,35 @@ _SYNTAX_ERRORS = ("syntax error", "unrecognized token", "incomplete input", "one
 _MOST_TRIES = 40
 
 
-def extract_sql(reply: str) -> str:
+def extract_sql(reply: str, dialect: str = "SQLite") -> str:
     """The last Markdown block that holds SQL, closed or not. Without one, the last statement in the prose."""
+    parses = _parses if dialect == "SQLite" else functools.partial(_parses_in, dialect)
     # In a bare query, three backticks in a row belong to a quoted name or a string.
     is_bare = re.match(r"\s*(SELECT|WITH)\s", reply) and "\n```" not in reply
     blocks = [(own or other, text.strip()) for own, other, text in ([] if is_bare else _FENCE.findall(reply))]
     labelled = [text for language, text in blocks if text and "sql" in language.lower()]
     opening = [text for _, text in blocks if _OPENS_A_QUERY.match(text)]
-    if queries := [text for text in opening if text in labelled or _parses(text)] or opening or labelled:
+    if queries := [text for text in opening if text in labelled or parses(text)] or opening or labelled:
         return queries[-1]
     whole = reply.strip().removesuffix("\n```").strip()
-    if _parses(whole):
+    if parses(whole):
         return whole
-    return _last_statement(whole) or next((text for _, text in blocks if text), whole)
+    return _last_statement(whole, parses) or next((text for _, text in blocks if text), whole)
 
 
-def _last_statement(text: str) -> str:
+def _last_statement(text: str, parses: Callable[[str], bool]) -> str:
     found, end = "", 0
     for start in list(_START_IN_PROSE.finditer(text))[:_MOST_TRIES]:
         # A query that follows a bracket or UNION is a part of another, even if that one is broken.
         is_part = re.search(r"(\(|\b(UNION|ALL|INTERSECT|EXCEPT))\s*\Z", text[: start.start()][-40:])
-        if start.start() >= end and not is_part and (statement := _statement_at(text, start.start())):
+        if start.start() >= end and not is_part and (statement := _statement_at(text, start.start(), parses)):
             # An explanation quotes pieces of the query before it.
             is_piece = statement.strip() in found or (_has_from(found) and not _has_from(statement))
             found, end = found if is_piece else statement.strip(), start.start() + len(statement)
     return found
 
 
-def _statement_at(text: str, start: int) -> str:
+def _statement_at(text: str, start: int, parses: Callable[[str], bool]) -> str:
     """The first statement from there that ends where prose begins. A broken one is not cut to parse."""
     rest = text[start:]
     ends = [found.end() for found in _END.finditer(rest)]
@@ -65,7 +68,7 @@ def _statement_at(text: str, start: int) -> str:
             ends += [found.start() for found in re.finditer(re.escape(quote), rest)]
     for end in sorted(ends)[:_MOST_TRIES]:
         statement = rest[:end]
-        if (statement.lstrip()[:4].isupper() or _has_from(statement)) and _parses(statement):
+        if (statement.lstrip()[:4].isupper() or _has_from(statement)) and parses(statement):
             return statement
     return ""
 
@@ -88,3 +91,14 @@ def _parses(sql: str) -> bool:
         except (sqlite3.Error, sqlite3.Warning, ValueError) as error:
             return not any(phrase in str(error) for phrase in _SYNTAX_ERRORS)
     return True
+
+
+def _parses_in(dialect: str, sql: str) -> bool:
+    import sqlglot  # Here, since scoring on SQLite needs only the standard library.
+
+    try:
+        statements = sqlglot.parse(sql, {"PostgreSQL": "postgres", "DuckDB": "duckdb"}[dialect])
+    except (sqlglot.errors.SqlglotError, RecursionError):
+        return False
+    count = sum(not isinstance(each, sqlglot.exp.Semicolon | None) for each in statements)
+    return count == 1 and bool(_OPENS_A_QUERY.match(sql))

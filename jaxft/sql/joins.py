@@ -1,11 +1,10 @@
 """The ways to join one more table to a query, along the foreign keys."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxft.sql.schema import Table
-from jaxft.sql.sqlite import quote
+from jaxft.sql.schema import Table, name_key, name_parts
 
 
 class Joined(NamedTuple):
@@ -16,18 +15,18 @@ class Joined(NamedTuple):
 
 
 class Joins:
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self._tables = {table.name.lower(): table for table in tables}
+    def __init__(self, tables: Sequence[Table], quote: Callable[[str], str]) -> None:
+        self._tables, self._quote = {name_key(quote(table.name)): table for table in tables}, quote
         self._links: dict[tuple[str, str], list[list[tuple[str, str]]]] = {}
         for name, table in self._tables.items():
             for key in table.foreign_keys:
-                target = self._tables.get(key.table.lower())
+                target = self._tables.get(other := name_key(quote(key.table)))
                 known = {column.name.lower() for column in target.columns} if target else set()
                 ends = key.targets or (target.primary_key if target else [])
                 if len(ends) == len(key.columns) and {end.lower() for end in ends} <= known:
                     pairs = list(zip(key.columns, ends, strict=True))
-                    self._links.setdefault((name, key.table.lower()), []).append(pairs)
-                    self._links.setdefault((key.table.lower(), name), []).append([p[::-1] for p in pairs])
+                    self._links.setdefault((name, other), []).append(pairs)
+                    self._links.setdefault((other, name), []).append([p[::-1] for p in pairs])
 
     def shortest(self, joined: Sequence[Joined], targets: Sequence[Joined], spare_alias: str) -> list[str]:
         """The texts to follow JOIN that reach any of `targets`: directly, or else through one other table."""
@@ -42,8 +41,10 @@ class Joins:
 
     def _direct(self, old: Joined, new: Joined) -> Iterator[str]:
         for pairs in self._links.get((old.table, new.table), ()):
-            table = quote(self._tables[new.table].name)
-            named = table if new.alias.lower() == table.lower() else f"{table} AS {new.alias}"
+            table = (quote := self._quote)(self._tables[new.table].name)
+            named = (
+                table if name_key(new.alias) == name_parts(table)[-1].lower() else f"{table} AS {new.alias}"
+            )
             sides = [(f"{old.alias}.{quote(left)}", f"{new.alias}.{quote(right)}") for left, right in pairs]
             for step in (1, -1):
                 yield f"{named} ON " + " AND ".join(" = ".join(pair[::step]) for pair in sides)

@@ -3,17 +3,23 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxft.sql import sqlite
+from jaxft.sql.addresses import Address
+from jaxft.sql.engines import open_engine
 from jaxft.sql.joins import Joined, Joins
-from jaxft.sql.scopes import Outline, Reference, Scope, Source
+from jaxft.sql.schema import Column, Table, name_key
+from jaxft.sql.scopes import Name, Outline, Reference, Scope, Source
 
 _ROW_IDS = ("rowid", "oid", "_rowid_")
-_BLAMED = re.compile(r'near "(.+)": syntax|(\w+)\(\)|: (.+)$')
+# The text that an error is about, by whether it is SQLite's.
+_BLAMED = {
+    True: re.compile(r'near "(.+)": syntax|(\w+)\(\)|: (.+)$'),
+    False: re.compile(r"""with name (\w+)|["']([^"'(]+)[^"']*["'][^"']*$"""),
+}
 
 
 class Repair(NamedTuple):
@@ -31,47 +37,86 @@ class _Edit(NamedTuple):
 
 
 @functools.cache
-def grammar() -> str:
-    return resources.files("jaxft.sql").joinpath("sqlite.lark").read_text(encoding="utf-8")
+def _grammar(name: str) -> str:
+    return resources.files("jaxft.sql").joinpath(f"{name}.lark").read_text(encoding="utf-8")
 
 
 class Repairer:
-    """Knows one database's schema, and none of its rows."""
+    """Knows one database's schema, and none of its rows.
 
-    def __init__(self, database: Path) -> None:
-        self._database, tables = database, sqlite.read_schema(database, 0)
-        self._names = {table.name.lower(): sqlite.quote(table.name) for table in tables}
-        self._columns = {
-            table.name.lower(): {each.name.lower(): sqlite.quote(each.name) for each in table.columns}
-            for table in tables
-        }
-        self._joins, self._functions = Joins(tables), sqlite.function_names()
+    Only SQLite's queries are checked as they are written. In other dialects, whose syntax `Outline` may
+    misread, a name is repaired only once the database has refused the whole query for it.
+    """
+
+    def __init__(self, database: Address, visible: Callable[[list[Table]], list[Table]] = list) -> None:
+        """`visible` chooses the columns that a repair may offer."""
+        self._engine = engine = open_engine(database)
+        self._is_sqlite, tables = isinstance(engine, sqlite.Sqlite), visible(engine.schema(0))
+        self.grammar = _grammar("sqlite" if self._is_sqlite else "lenient")
+
+        def by_key(named: Iterable[Table | Column]) -> dict[str, str]:
+            return {name_key(written := engine.quote(each.name)): written for each in named}
+
+        self._names, self._joins = by_key(tables), Joins(tables, engine.quote)
+        self._columns = {name_key(engine.quote(table.name)): by_key(table.columns) for table in tables}
 
     def outline(self, sql: str, *, is_whole: bool = True) -> Outline:
-        return Outline(sql, self._columns, is_whole=is_whole)
+        return Outline(sql, self._columns, is_whole=is_whole, is_sqlite=self._is_sqlite)
 
     def error(self, sql: str) -> str:
         """Why it does not compile. Empty if it does."""
-        return sqlite.broken_queries(self._database, [sql]).get(sql, "")
+        return self._engine.broken_queries([sql]).get(sql, "")
 
     def finish(self, sql: str) -> Repair | None:
         """For a query that is to end here. None if it compiles."""
         if not (error := self.error(sql)):
             return None
-        blamed = "".join(filter(None, found.groups())) if (found := _BLAMED.search(error)) else ""
+        blamed = (
+            "".join(filter(None, found.groups())) if (found := _BLAMED[self._is_sqlite].search(error)) else ""
+        )
         places = [each.start() for each in re.finditer(rf"(?<!\w){re.escape(blamed)}(?!\w)", sql, re.I)]
-        return self.check(sql, is_whole=True) or Repair(offset=places[-1] if blamed and places else len(sql))
+        offset = places[-1] if blamed and places else len(sql)
+        if self._is_sqlite:
+            return self.check(sql, is_whole=True) or Repair(offset=offset)
+        offset = int(place[1]) - 1 if (place := re.search(r"\(character (\d+)\)$", error)) else offset
+        return self._for_error(self.outline(sql), error.lower(), offset) or Repair(offset=offset)
+
+    def _for_error(self, outline: Outline, error: str, offset: int) -> Repair | None:
+        def is_named(name: Name | None) -> bool:
+            return bool(name and re.search(rf"[\"'. ]{re.escape(name.text)}(?!\w)", error))
+
+        is_missing = re.search("does not exist|not found", error) and "function" not in error
+        for scope in outline.scopes:
+            for table in (each.table for each in scope.sources if each.table):
+                # A known name can still be wrong, for its case or its quotes.
+                is_unknown = table in outline.unknown_tables or table.start == offset
+                if is_missing and is_unknown and (is_named(table) or table.start == offset):
+                    own = [self._names[table.text]] if table.text in self._names else []
+                    choices = own or [*self._names.values(), *outline.common_tables]
+                    return _edited(outline.sql, [_Edit(table.start, table.end, choices)])
+        for scope in outline.scopes:
+            wrong = [
+                each
+                for each in scope.references
+                if (is_missing and "column" in error and each.start == offset)
+                or (_is_wrong(each, scope) and (is_named(each.column) or is_named(each.qualifier)))
+            ]
+            if wrong and scope.sources_end is not None:
+                return self._mended(outline, scope, wrong)
+        return None
 
     def check(self, sql: str, *, is_whole: bool = False) -> Repair | None:
         """For the start of a query. None while its names can still come right."""
-        outline = self.outline(sql, is_whole=is_whole)
+        if not self._is_sqlite:
+            return None
+        outline, functions = self.outline(sql, is_whole=is_whole), sqlite.function_names()
         for name in outline.unknown_tables:
             return _edited(
                 sql, [_Edit(name.start, name.end, [*self._names.values(), *outline.common_tables])]
             )
         for name in outline.functions:
-            if name.text not in self._functions:
-                calls = [f"{spelling}(" for each in self._functions for spelling in (each, each.upper())]
+            if name.text not in functions:
+                calls = [f"{spelling}(" for each in functions for spelling in (each, each.upper())]
                 return _edited(sql, [_Edit(name.start, name.end, [*calls, "CAST("])])
         for scope in outline.scopes:
             if wrong := [each for each in scope.references if _is_wrong(each, scope)]:

@@ -1,6 +1,11 @@
 """A database's tables, columns and keys, whatever its engine."""
 
 import dataclasses
+import re
+
+SCANNED_ROWS = 200
+VALUE_CHARACTERS = 40
+DESCRIPTION_CHARACTERS = 160
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Table:
     columns: list[Column]
     primary_key: list[str]
     foreign_keys: list[ForeignKey]
+    description: str = ""
 
     @property
     def key_columns(self) -> set[str]:
@@ -35,3 +41,14 @@ def shorten(text: str, characters: int) -> str:
     """One printable line, ending in dots if it was cut."""
     line = "".join(character if character.isprintable() else " " for character in text[:characters])
     return line + "..." if len(text) > characters else line
+
+
+def name_parts(written: str) -> list[str]:
+    """The parts of a name as a query writes it, such as `sales."Order"`, without their quotes."""
+    parts = re.findall(r""""(?:[^"]|"")*"|`(?:[^`]|``)*`|[^.]+""", written)
+    return [part[1:-1].replace(part[0] * 2, part[0]) if part[0] in '"`' else part for part in parts]
+
+
+def name_key(written: str) -> str:
+    """For comparing names whatever their case and quotes."""
+    return ".".join(name_parts(written)).lower()

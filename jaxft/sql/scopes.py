@@ -76,9 +76,11 @@ class _Lexeme(NamedTuple):
 class Outline:
     """The scopes of `sql`. Unless it `is_whole`, a name at its end may still grow, and is left out."""
 
-    def __init__(self, sql: str, tables: Mapping[str, Mapping[str, str]], *, is_whole: bool) -> None:
-        """`tables` has each table's `Source.columns`, by its name in lower case."""
-        self.sql, self._tables = sql, tables
+    def __init__(
+        self, sql: str, tables: Mapping[str, Mapping[str, str]], *, is_whole: bool, is_sqlite: bool = True
+    ) -> None:
+        """`tables` has each table's `Source.columns`, by its `name_key`."""
+        self.sql, self._tables, self._is_sqlite = sql, tables, is_sqlite
         self.scopes: list[Scope] = []
         self.functions: list[Name] = []
         self.unknown_tables: list[Name] = []
@@ -173,7 +175,13 @@ class Outline:
             source = Source(name, name, columns, is_stored)
             if not is_stored and name.text not in self.common_tables and not name.text.startswith("sqlite_"):
                 self.unknown_tables.append(name)
-        else:  # A function, a schema's name, or joins in brackets: SQLite judges those at the end.
+        elif self._kind(1) == "." and self._is_name(2) and not self._is_sqlite:
+            schema, _, own = self._take(), self._take(), self._take()
+            key = f"{schema.text}.{own.text}"
+            name = Name(key if key in self._tables else own.text, schema.start, own.end)
+            source = Source(name, own, self._tables.get(name.text), name.text in self._tables)
+            self.unknown_tables += [] if source.is_stored else [name]
+        else:  # A function, or joins in brackets: the database judges those at the end.
             scope.sources.append(Source(None, None, None))
             return
         self._at += self._word() == "as"
@@ -224,7 +232,8 @@ class Outline:
             qualifier, name = name, self._take()
         if self._kind() == "(":
             self.functions.append(name)
-        elif self._kind() and (qualifier or self.sql[name.start] != '"'):  # SQLite may read that as a text.
+        elif self._kind() and (qualifier or self.sql[name.start] != '"' or not self._is_sqlite):
+            # SQLite may read a name in double quotes as a text.
             scope.references.append(Reference(qualifier, name, scope.clause))
 
 

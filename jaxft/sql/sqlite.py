@@ -7,13 +7,15 @@ import itertools
 import json
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxft.errors import UserError
 from jaxft.readers import files
-from jaxft.sql.schema import Column, ForeignKey, Table, shorten
+from jaxft.sql import cells
+from jaxft.sql.engine import Engine, Failure, Limits, Row, Run
+from jaxft.sql.schema import SCANNED_ROWS, VALUE_CHARACTERS, Column, ForeignKey, Table
 from jaxft.system import cache, storage
 
 # Python raises ValueError and Warning for text that it cannot pass to SQLite or take from it.
@@ -21,10 +23,17 @@ QUERY_ERRORS = (sqlite3.Error, sqlite3.Warning, ValueError)
 
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
 _UNSAFE_FUNCTIONS = ("load_extension", "fts3_tokenizer")
-SCANNED_ROWS = 200
-VALUE_CHARACTERS = 40
 _LARGEST_VALUE_BYTES = 1 << 20
 _CACHE_VERSION = 1
+_KINDS = {
+    "unknown_column": ("no such column",),
+    "ambiguous_column": ("ambiguous column name",),
+    "unknown_table": ("no such table",),
+    "unknown_function": ("no such function",),
+    "syntax": ("syntax error", "unrecognized token", "incomplete input", "one statement at a time"),
+    "refused": ("not authorized", "authorization denied", "may not be modified", "readonly database"),
+    "too_large": ("too big",),
+}
 
 
 def is_damage(error: Exception) -> bool:
@@ -120,19 +129,16 @@ def _example_values(connection: sqlite3.Connection, table: str, column: str, cou
         f"WHEN 'text' THEN substr({name}, 1, {VALUE_CHARACTERS + 1}) ELSE {name} END AS value "
         f"FROM {backticks(table)} NOT INDEXED LIMIT {SCANNED_ROWS}"
     )
-    values: list[Any] = []
+    return cells.examples(_cells(connection, query), count)
+
+
+def _cells(connection: sqlite3.Connection, query: str) -> Iterator[Any]:
     try:
-        for (cell,) in connection.execute(query):
-            value = shorten(cell, VALUE_CHARACTERS) if isinstance(cell, str) else cell
-            if value is not None and str(value).strip() and value not in values:
-                values.append(value)
-            if len(values) == count:
-                break
+        yield from (cell for (cell,) in connection.execute(query))
     except QUERY_ERRORS as error:
-        # A huge value or a name that is not UTF-8 costs the column its examples and nothing more.
+        # A huge value, a name that is not UTF-8 or an unknown collation costs a column its values, no more.
         if is_damage(error):
             raise
-    return values
 
 
 def _read_table(connection: sqlite3.Connection, name: str, count: int) -> Table:
@@ -192,3 +198,65 @@ def read_schema(path: Path, example_values: int) -> list[Table]:
             tables = _scan(connection, example_values)
     storage.write_json(cached, [dataclasses.asdict(table) for table in tables])
     return tables
+
+
+@dataclasses.dataclass(frozen=True)
+class Sqlite(Engine):
+    address: Path
+    quote = staticmethod(quote)
+
+    def stamp(self) -> Any:
+        return cache.file_stamp(self.address)
+
+    def schema(self, example_values: int) -> list[Table]:
+        return read_schema(self.address, example_values)
+
+    def broken_queries(self, queries: Iterable[str]) -> dict[str, str]:
+        return broken_queries(self.address, queries)
+
+    def texts(self, columns: Sequence[tuple[str, str]], rows: int, length: int, most: int) -> Iterator[Row]:
+        with connect(self.address) as connection:
+            connection.text_factory = files.decode
+            # Even the first row of a view or a virtual table can take any time to compute.
+            stored = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE rootpage")}
+            for place, (table, column) in enumerate(columns):
+                query = (
+                    f"SELECT DISTINCT cell COLLATE BINARY FROM (SELECT {backticks(column)} AS cell "
+                    f"FROM {backticks(table)} NOT INDEXED LIMIT {rows}) "
+                    f"WHERE typeof(cell) = 'text' AND length(cell) <= {length} LIMIT {most}"
+                )
+                yield from ((place, text) for text in (_cells(connection, query) if table in stored else ()))
+
+    @contextlib.contextmanager
+    def session(self, limits: Limits, *, to_show: bool = False) -> Iterator[Run]:
+        def rows(cursor: sqlite3.Cursor) -> Iterator[Row]:
+            with _classifying_errors():
+                yield from iter(cursor.fetchone, None)
+
+        def run(sql: str) -> tuple[list[str] | None, Iterator[Row]]:
+            with _classifying_errors():
+                cursor = connection.execute(sql)
+            # SQLite runs an empty text or a comment without complaint.
+            return [each[0] for each in cursor.description] if cursor.description else None, rows(cursor)
+
+        with connect(self.address) as connection:
+            # For comparing, distinct bytes stay distinct, whatever their encoding.
+            exact = functools.partial(bytes.decode, errors="surrogateescape")
+            connection.text_factory = files.decode if to_show else exact
+            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.value_bytes)
+            connection.execute("PRAGMA temp_store = MEMORY")
+            connection.execute(f"PRAGMA hard_heap_limit = {limits.engine_bytes}")
+            allow_only_queries(connection)
+            yield run
+
+
+@contextlib.contextmanager
+def _classifying_errors() -> Iterator[None]:
+    try:
+        yield
+    except QUERY_ERRORS as error:
+        if is_damage(error):
+            raise
+        message = str(error)[:300]
+        kinds = (kind for kind, phrases in _KINDS.items() if any(phrase in message for phrase in phrases))
+        raise Failure(next(kinds, "other"), message) from None

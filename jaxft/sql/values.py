@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import sqlite3
 import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from jaxft.readers import files
-from jaxft.sql import sqlite
+from jaxft.sql.addresses import Address
+from jaxft.sql.engine import Engine
+from jaxft.sql.engines import open_engine
 from jaxft.sql.schema import Table
-from jaxft.sql.sqlite import backticks
 from jaxft.system import cache, storage
 
 INDEXED_ROWS = 500_000
@@ -52,37 +52,23 @@ def _key(words: Sequence[str]) -> str:
     return " ".join(word.removesuffix("s") if len(word) > 3 else word for word in words)
 
 
-def _column_values(connection: sqlite3.Connection, table: str, column: str, most: int) -> Iterator[str]:
-    query = (
-        f"SELECT DISTINCT cell COLLATE BINARY FROM (SELECT {backticks(column)} AS cell "
-        f"FROM {backticks(table)} NOT INDEXED LIMIT {INDEXED_ROWS}) "
-        f"WHERE typeof(cell) = 'text' AND length(cell) <= {LONGEST_VALUE} LIMIT {most}"
-    )
-    try:
-        yield from (value for (value,) in connection.execute(query) if value.isprintable())
-    except sqlite.QUERY_ERRORS as error:
-        # A name that is not UTF-8 or an unknown collation costs the column its matches and nothing more.
-        if sqlite.is_damage(error):
-            raise
-
-
-def _entries(path: Path, columns: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, str]]:
+def _build(index: sqlite3.Connection, engine: Engine, columns: Sequence[tuple[str, str]]) -> None:
     most = min(VALUES_PER_COLUMN, VALUES_PER_DATABASE // max(len(columns), 1))
-    with sqlite.connect(path) as connection:
-        connection.text_factory = files.decode
-        # Even the first row of a view or a virtual table can take any time to compute.
-        stored = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE rootpage")}
-        for place, (table, column) in enumerate(columns):
-            for value in _column_values(connection, table, column, most) if table in stored else ():
-                if key := _key(_words(value)):
-                    yield key, place, value
-
-
-def _build(file: Path, entries: Iterator[tuple[str, int, str]]) -> None:
-    with contextlib.closing(sqlite3.connect(file)) as index, index:
+    texts = (
+        each for each in engine.texts(columns, INDEXED_ROWS, LONGEST_VALUE, most) if each[1].isprintable()
+    )
+    entries = ((key, place, value) for place, value in texts if (key := _key(_words(value))))
+    with index:
         index.execute("PRAGMA journal_mode = OFF")
         index.execute("CREATE TABLE cell (key, place, value, PRIMARY KEY (key, place, value)) WITHOUT ROWID")
         index.executemany("INSERT OR IGNORE INTO cell VALUES (?, ?, ?)", entries)
+
+
+@functools.lru_cache(4)
+def _in_memory(database: Address, columns: tuple[tuple[str, str], ...]) -> sqlite3.Connection:
+    """A server's index, which lasts as long as the process, since nothing says when its values change."""
+    _build(index := sqlite3.connect(":memory:", check_same_thread=False), open_engine(database), columns)
+    return index
 
 
 def _candidates(index: sqlite3.Connection, phrase: Sequence[str]) -> Iterator[tuple[int, str, float]]:
@@ -116,21 +102,38 @@ def _search(index: sqlite3.Connection, text: str) -> list[tuple[int, str]]:
     return sorted(ranks, key=ranks.__getitem__, reverse=True)
 
 
-def match_values(path: Path, tables: Sequence[Table], texts: Sequence[str], most: int) -> list[list[Match]]:
+def match_values(
+    database: Address, tables: Sequence[Table], texts: Sequence[str], most: int
+) -> list[list[Match]]:
     """For each text, at most `most` of the database's text values that it mentions."""
-    columns = [(table.name, column.name) for table in tables for column in table.columns]
-    bounds = [INDEXED_ROWS, VALUES_PER_COLUMN, VALUES_PER_DATABASE, LONGEST_VALUE]
-    key = [_CACHE_VERSION, cache.file_stamp(path), columns, bounds]
-    file = cache.cache_folder("bird/values") / cache.digest(key) / "index.sqlite"
+    engine, columns = (
+        open_engine(database),
+        [(table.name, each.name) for table in tables for each in table.columns],
+    )
 
-    def search() -> list[list[Match]]:
+    def search(index: sqlite3.Connection) -> list[list[Match]]:
+        return [
+            [Match(*columns[place], value) for place, value in _search(index, text)[:most]] for text in texts
+        ]
+
+    def search_file() -> list[list[Match]]:
         address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
         with contextlib.closing(sqlite3.connect(address, uri=True)) as index:
-            found = [_search(index, text)[:most] for text in texts]
-        return [[Match(*columns[place], value) for place, value in each] for each in found]
+            return search(index)
 
+    if (stamp := engine.stamp()) is None:
+        return search(_in_memory(database, tuple(columns)))
+    bounds = [INDEXED_ROWS, VALUES_PER_COLUMN, VALUES_PER_DATABASE, LONGEST_VALUE]
+    file = (
+        cache.cache_folder("bird/values")
+        / cache.digest([_CACHE_VERSION, stamp, columns, bounds])
+        / "index.sqlite"
+    )
     with contextlib.suppress(sqlite3.Error):  # The index is absent or damaged.
-        return search()
-    with storage.staged_folder(file.parent, replace=file.parent.exists()) as staging:
-        _build(staging / file.name, _entries(path, columns))
-    return search()
+        return search_file()
+    with (
+        storage.staged_folder(file.parent, replace=file.parent.exists()) as staging,
+        contextlib.closing(sqlite3.connect(staging / file.name)) as index,
+    ):
+        _build(index, engine, columns)
+    return search_file()

@@ -5,7 +5,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from jaxft.sql.execution import QueryResult
 from jaxft.sql.repairs import Repair
@@ -168,14 +168,15 @@ class Task(abc.ABC):
     ) -> None:
         """Writes the task's own format, if it has one, to a file whose name starts with `stem`."""
 
-    def query_database(
-        self,
-        database: Path,
-        question: str,
-        evidence: str,
-        context: Context,
-        sample: Callable[..., Any],
-        rows: int,
-    ) -> QueryResult | None:
-        """For `LoadedModel.ask`, whose `sample` it gets. None from a task that knows nothing of databases."""
-        return None
+
+@runtime_checkable
+class AsksDatabases(Protocol):
+    """A task that `LoadedModel.ask` can use."""
+
+    def ask(self, database: Any, question: str, evidence: str, context: Context) -> Example: ...
+
+    def run(self, example: Example, prediction: str, most_rows: int) -> QueryResult: ...
+
+    def decoding_rules(self, example: Example) -> Rules | None: ...
+
+    def vote(self, example: Example, answers: Sequence[str]) -> str: ...

@@ -22,6 +22,7 @@ from jaxft.hf.base_model import BaseModel
 from jaxft.models.base import Model
 from jaxft.models.earlier import token_bytes
 from jaxft.models.spec import Runtime, Spec
+from jaxft.runs import intervals
 from jaxft.runs.history import Scores
 from jaxft.system import terminal
 
@@ -194,11 +195,20 @@ def headline(scores: Scores) -> str:
 
 
 def show_scores(columns: Mapping[str, Scores]) -> None:
-    names = list(dict.fromkeys(name for scores in columns.values() for name in scores))
+    names = list(
+        dict.fromkeys(name for scores in columns.values() for name in scores if not intervals.is_end(name))
+    )
     names.sort(key=lambda name: name.endswith("/examples"))
     if names:
-        rows = [[name, *(format_number(scores.get(name)) for scores in columns.values())] for name in names]
+        rows = [
+            [name, *(format_score(each.get(name), intervals.stored(each, name)) for each in columns.values())]
+            for name in names
+        ]
         terminal.table(["", *columns], rows)
+
+
+def format_score(value: Any, interval: intervals.Interval | None) -> str:
+    return format_number(value) + (f" ({interval[0]:.1f} to {interval[1]:.1f})" if interval else "")
 
 
 def format_number(value: Any) -> str:

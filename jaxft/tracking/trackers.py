@@ -153,7 +153,10 @@ class WandbRun:
             group=config.wandb_group or None,
             dir=None if storage.is_bucket(folder.path) or "WANDB_DIR" in os.environ else folder.path,
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=_SECONDS_TO_FINISH),
+            # Its metadata would hold the command line, and so any password in a database's URL.
+            settings=wandb.Settings(
+                console="off", silent=True, finish_timeout=_SECONDS_TO_FINISH, x_disable_meta=True
+            ),
         )
         self._run.config.update(folder.existing_record(), allow_val_change=True)
         # wandb drops a line whose own step does not rise, as after a rewind. So ours is a value of the line.

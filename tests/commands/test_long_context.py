@@ -67,7 +67,7 @@ def test_without_shuffling_examples_come_in_file_order(run):
 def test_the_model_card_has_the_base_data_settings_and_scores(run, base):
     card = (run / "export/README.md").read_text()
     for text in (
-        str(base),
+        f"from `{base.name}`",
         "records.jsonl",
         '"type": "yarn"',
         f"text/loss | {runs.results(run)['text/loss']:.5g}",

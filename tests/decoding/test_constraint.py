@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import runs
 import tiny
-import tokenizers
 import torch
 import transformers
 from bird_folders import make_database, make_split, record
@@ -18,21 +17,7 @@ from jaxft.sql import sqlite
 from jaxft.tasks.bird.answers import SqlRules, in_form, query_in
 
 JOINED = "FROM customer AS T1 INNER JOIN `order` AS T2 ON T1.id = T2.customer_id"
-
-
-def byte_tokenizer():
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        special_tokens=["<s>", "</s>", "<end>"],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator([f"SELECT name, city {JOINED} WHERE"], trainer)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=tiny.CHATML
-    )
+TRAINED_ON = f"SELECT name, city {JOINED} WHERE"
 
 
 def allows(mask, token):
@@ -55,7 +40,10 @@ def is_accepted(vocabulary, tokenizer, rules, text):
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
-    tokenizer, database = byte_tokenizer(), make_database(tmp_path_factory.mktemp("shop") / "shop.sqlite")
+    tokenizer, database = (
+        tiny.byte_tokenizer(TRAINED_ON),
+        make_database(tmp_path_factory.mktemp("shop") / "shop.sqlite"),
+    )
     return Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]), tokenizer, SqlRules(database)
 
 
@@ -162,7 +150,7 @@ def test_after_backing_up_each_token_is_the_one_that_transformers_picks_under_th
 @pytest.fixture(scope="module")
 def mistaken(tmp_path_factory):
     """A run that has learnt one query by heart, and databases in which its column is in another table."""
-    root, tokenizer = tmp_path_factory.mktemp("mistaken"), byte_tokenizer()
+    root, tokenizer = tmp_path_factory.mktemp("mistaken"), tiny.byte_tokenizer(TRAINED_ON)
     tiny.save_model(root / "model", vocab_size=len(tokenizer) + 3, max_position_embeddings=512)
     tokenizer.save_pretrained(root / "model")
     tables = "CREATE TABLE a (id PRIMARY KEY, {}); CREATE TABLE b (id REFERENCES a, {}); "

@@ -53,7 +53,7 @@ def test_lora_is_merged_in_float32_and_rounded_once_and_the_drift_is_reported(tm
     job = tiny.make_job(base, model__dtype="bfloat16")
     # Multiples of 2**-9 multiply exactly in float32, so every correct merge has the same bits.
     trainable = {path: np.round(value * 64) / 512 for path, value in tiny.load_weights(job)[0].items()}
-    drift = export_merged(job.tuned(trainable), tmp_path / "merged")
+    drift = export_merged(job.tuned(trainable), tmp_path / "merged", "bfloat16")
     export_adapter(job.tuned(trainable), tmp_path / "adapter")
     exact = (
         peft.PeftModel.from_pretrained(tiny.load_torch(base), tmp_path / "adapter")
@@ -71,12 +71,45 @@ def test_lora_is_merged_in_float32_and_rounded_once_and_the_drift_is_reported(tm
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exact").dtype == torch.float32
 
 
-def test_an_update_that_rounding_largely_loses_is_warned_of(tmp_path, capsys):
+def test_an_update_that_rounding_largely_loses_is_kept_in_float32_or_warned_of(tmp_path, capsys):
     job = tiny.make_job(tiny.save_model(tmp_path / "base", dtype=torch.bfloat16))
     tuned = job.tuned({path: value / 30 for path, value in tiny.load_weights(job)[0].items()})
-    for dtype, warns in ((None, True), ("float32", False)):
-        export_merged(tuned, tmp_path / "out", dtype)
-        assert ("warning: Rounding changed" in capsys.readouterr().out) == warns
+    for dtype, warns in ((None, False), ("bfloat16", True), ("float32", False)):
+        drift = export_merged(tuned, tmp_path / "out", dtype)
+        said, loaded = (
+            capsys.readouterr().out,
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        )
+        assert ("warning: Rounding changed" in said) == warns == (drift.share > 0)
+        assert ("The export is in float32" in said) == (dtype is None)
+        assert loaded.dtype == (torch.bfloat16 if warns else torch.float32)
+    assert 0 < export_merged(job.tuned(tiny.load_weights(job)[0]), tmp_path / "large").share < 0.1
+    assert {each.dtype for each in tiny.stored(tmp_path / "large").values()} == {torch.bfloat16}
+
+
+def test_a_folder_has_what_servers_read(tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+    sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+    (base / "generation_config.json").write_text(json.dumps(sampling))
+    (base / "added_tokens.json").write_text("{}")
+    job = tiny.make_job(base, model__special_tokens="<sql>", model__rope__type="yarn", model__rope__factor=4)
+    tuned = job.tuned(tiny.load_weights(job)[0])
+    export_merged(tuned, tmp_path / "out")
+
+    def read(name):
+        return json.loads((tmp_path / "out" / name).read_text())
+
+    assert {name: value for name, value in read("generation_config.json").items() if name in sampling} == {
+        "do_sample": False
+    }
+    assert read("config.json")["rope_scaling"]["type"] == "yarn"
+    assert read("tokenizer_config.json")["chat_template"] == tiny.CHATML
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert read("added_tokens.json")["<sql>"] == tokenizer.convert_tokens_to_ids("<sql>")
+    tiny.load_torch(tmp_path / "out").save_pretrained(tmp_path / "again")
+    export_adapter(tuned, tmp_path / "adapter")
+    card = (tmp_path / "adapter/README.md").read_text()
+    assert "vLLM refuses" in card and "No licence was found" in card and str(tmp_path) not in card
 
 
 def test_generation_config_lists_the_trained_terminator(llama, tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from bird_folders import SHOP, make_database
 
 from jaxft.errors import UserError
+from jaxft.sql.engine import MEBIBYTE, Limits
 from jaxft.sql.execution import judge
-from jaxft.sql.worker import MEBIBYTE, Limits
 
 CITIES = "SELECT city FROM customer"
 COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "

@@ -2,6 +2,7 @@ import base64
 import html.parser
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -22,7 +23,7 @@ class Page(html.parser.HTMLParser):
         super().__init__()
         self.tags, self.texts, self.rows = [], [], []
         self._row = None
-        self.feed(path.read_text(encoding="utf-8"))
+        self.feed(re.sub("</?mark>", "", path.read_text(encoding="utf-8")))  # Marks split a query's text.
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))

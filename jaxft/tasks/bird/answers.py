@@ -3,9 +3,11 @@
 import functools
 import re
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
 
-from jaxft.sql import repairs
+from jaxft.sql import hiding
+from jaxft.sql.addresses import Address
+from jaxft.sql.engines import dialect_of, open_engine
 from jaxft.sql.extraction import extract_sql
 from jaxft.sql.repairs import Repair, Repairer
 from jaxft.sql.scopes import Outline
@@ -14,31 +16,32 @@ from jaxft.tasks import reasoning
 
 # In prose, the two words open a query only in capitals, at the start of a line.
 _OPENING = re.compile(
-    r"(?:(?:\A|```(?i:sql\w*)?)\s*(?=(?:select|with)\b)"
-    r"|(?:^|```(?i:sql\w*)?)[ \t]*(?=(?:SELECT|WITH)\b))(\w+\s*)\Z",
+    r"(?:(?:\A|```(?i:\w*sql\w*|postgres|duckdb)?)\s*(?=(?:select|with)\b)"
+    r"|(?:^|```(?i:\w*sql\w*|postgres|duckdb)?)[ \t]*(?=(?:SELECT|WITH)\b))(\w+\s*)\Z",
     re.M,
 )
 
 
-def query_in(answer: str) -> str:
+def query_in(answer: str, dialect: str = "SQLite") -> str:
     """The SQL after any reasoning. Reasoning that never ends holds only drafts, and is left to fail."""
-    return answer.strip() if reasoning.is_cut_short(answer) else extract_sql(reasoning.reply(answer))
+    return answer.strip() if reasoning.is_cut_short(answer) else extract_sql(reasoning.reply(answer), dialect)
 
 
-def repairer_of(database: Path) -> Repairer:
-    return _repairer(database, cache.digest(cache.file_stamp(database)))
+def repairer_of(database: Address, hidden: Sequence[str] = ()) -> Repairer:
+    return _repairer(database, cache.digest(open_engine(database).stamp()), tuple(hidden))
 
 
 @functools.lru_cache(128)
-def _repairer(database: Path, stamp: str) -> Repairer:
-    return Repairer(database)
+def _repairer(database: Address, stamp: str, hidden: tuple[str, ...]) -> Repairer:
+    return Repairer(database, functools.partial(hiding.without, hidden, open_engine(database).quote))
 
 
 class SqlRules:
     """The `Rules` for an answer that must end in a query that compiles."""
 
-    def __init__(self, database: Path) -> None:
-        self._repairer, self.grammar = repairer_of(database), repairs.grammar()
+    def __init__(self, database: Address, hidden: Sequence[str] = ()) -> None:
+        self._repairer = repairer_of(database, hidden)
+        self.grammar, self._dialect = self._repairer.grammar, dialect_of(database)
 
     def opening(self, answer: str) -> str:
         found = None if reasoning.is_cut_short(answer) else _OPENING.search(reasoning.reply(answer))
@@ -55,10 +58,10 @@ class SqlRules:
         return self._repairer.finish(part.rstrip().removesuffix("```"))
 
     def accepts(self, answer: str) -> bool:
-        return not self._repairer.error(query_in(answer))
+        return not self._repairer.error(query_in(answer, self._dialect))
 
 
-def in_form(sql: str, database: Path, *, table_names: bool, tables_first: bool) -> str:
+def in_form(sql: str, database: Address, *, table_names: bool, tables_first: bool) -> str:
     """The same query with its tables' names for their aliases, or after a comment that lists those tables."""
     if not (table_names or tables_first):
         return sql
@@ -84,7 +87,7 @@ def _without_aliases(outline: Outline) -> str:
             source.is_stored
             and table
             and alias
-            and table != alias
+            and alias.start >= table.end
             and uses[table.text] == uses[alias.text] == 1
         ):
             qualifiers = [each.qualifier for scope in outline.scopes for each in scope.references]

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from jaxft.errors import UserError
 from jaxft.readers import files
-from jaxft.sql.schema import Table, shorten
-
-DESCRIPTION_CHARACTERS = 160
+from jaxft.sql.schema import DESCRIPTION_CHARACTERS, Table, shorten
 
 
 def _letters(text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from jaxft.sql.schema import Table
 from jaxft.sql.values import Match
 from jaxft.tasks.base import Context
-from jaxft.tasks.bird.prompt import Detail, Style
+from jaxft.tasks.bird.prompt import Detail, Style, Turns
 from jaxft.tasks.bird.question_files import Question
 
 CountTokens = Callable[[Sequence[str]], list[int]]
@@ -151,6 +151,7 @@ class SchemaFitter:
 
 # Schema, question and answer are counted apart, and tokens can split differently where they meet.
 _MARGIN = 4
+_BETWEEN_TURNS = " ." * 16  # As many tokens as a chat template may put around a system turn.
 _LARGEST_SHARE_OF_VALUES = 0.25
 
 
@@ -159,7 +160,7 @@ class Prompter:
     fitter: SchemaFitter
     context: Context
 
-    def prompts(self, questions: Sequence[Question], matches: Sequence[Sequence[Match]]) -> list[str]:
+    def prompts(self, questions: Sequence[Question], matches: Sequence[Sequence[Match]]) -> list[Turns]:
         context = self.context
         sizes = context.count_tokens([self._without_schema(question, ()) for question in questions])
         answer_sizes = context.count_tokens([self._answer(question) for question in questions])
@@ -171,8 +172,7 @@ class Prompter:
             schema, loss = self.fitter.fit(" ".join(asked), budget - cost)
             if loss:
                 context.notes[f"schemas shrunk to fit model.max_length: {loss}"] += 1
-            before, after = self.fitter.style.around(question.question, question.evidence, shown)
-            prompts.append(before + schema + after)
+            prompts.append(self.fitter.style.turns(schema, question.question, question.evidence, shown))
         return prompts
 
     def _answer(self, question: Question) -> str:
@@ -182,7 +182,8 @@ class Prompter:
         return question.sql
 
     def _without_schema(self, question: Question, matches: Sequence[Match]) -> str:
-        return "".join(self.fitter.style.around(question.question, question.evidence, matches))
+        turns = self.fitter.style.turns("", question.question, question.evidence, matches)
+        return _BETWEEN_TURNS.join(turn["content"] for turn in turns)
 
     def _affordable(
         self, question: Question, matches: Sequence[Match], size: int, budget: int

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxft.errors import UserError
 from jaxft.readers.tables import SUFFIXES as TABLE_SUFFIXES
+from jaxft.sql.addresses import Address
 from jaxft.system import cache, storage
 
 MAX_DEPTH = 4
@@ -178,9 +179,13 @@ class QuestionTable:
     questions: Path
     folders: Sequence[Path]
     """Where its databases may be, the nearest first."""
+    given: Address | None = None
+    """The one that all its questions are about."""
 
-    def database(self, db_id: str, place: str) -> Path:
+    def database(self, db_id: str, place: str) -> Address:
         """The database that a record names, or else the only one there is."""
+        if self.given:
+            return self.given
         for folder in self.folders:
             beside = _files(folder, DATABASE_SUFFIXES)
             found = [path for path in beside if db_id in ("", path.stem, path.name)]
@@ -198,7 +203,7 @@ class QuestionTable:
             )
         raise UserError(
             f"{self.questions} has no database beside it. Put the SQLite file "
-            f"({', '.join(DATABASE_SUFFIXES)}) in {self.folders[0]}."
+            f"({', '.join(DATABASE_SUFFIXES)}) in {self.folders[0]}, or name another in tasks.bird.database."
         )
 
     def _nested(self, folder: Path, db_id: str) -> Path | None:
@@ -234,8 +239,8 @@ def find_table(path: Path, *, others: Collection[Path] = (), home: Path | None =
             raise UserError(f"{path} holds several tables: {_listed(tables)}. Name the file that you mean.")
         if not tables:
             raise UserError(
-                f"{path} holds a database but no questions. Put a table ({', '.join(TABLE_SUFFIXES)}) with "
-                "the columns question and SQL beside it."
+                f"{path} holds no questions for the database. Put a table ({', '.join(TABLE_SUFFIXES)}) with "
+                "the columns question and SQL there."
             )
         path = tables[0]
     homes = [] if home is None else [home if os.path.isdir(home) else home.parent]

@@ -6,10 +6,10 @@ import statistics
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxft.sql import execution
-from jaxft.sql.worker import Limits
+from jaxft.sql.addresses import Address
+from jaxft.sql.engine import Limits
 from jaxft.tasks.base import Score
 
 METRICS = ("execution_accuracy", "soft_f1")
@@ -24,7 +24,7 @@ timing = threading.Lock()
 """Held while R-VES is measured. Any other query running meanwhile would disturb the timings."""
 
 
-def score(database: Path, gold_sql: str, sql: str, limits: Limits, *, r_ves: bool) -> Score:
+def score(database: Address, gold_sql: str, sql: str, limits: Limits, *, r_ves: bool) -> Score:
     """Runs both queries and scores `sql`. With `r_ves`, calls take turns."""
     ratios: list[float] = []
     with timing if r_ves else contextlib.nullcontext():
@@ -36,6 +36,9 @@ def score(database: Path, gold_sql: str, sql: str, limits: Limits, *, r_ves: boo
     values = {"execution_accuracy": 100.0 * (outcome.kind == "correct"), "soft_f1": 100.0 * outcome.soft_f1}
     speed = {"r_ves": speed_reward(ratios)} if r_ves else {}
     details: dict[str, object] = {"sql": sql, "outcome": outcome.kind, "error": error}
+    if outcome.kind != "correct":
+        heads = {"gold_result": outcome.gold_head, "predicted_result": outcome.head}
+        details |= {name: head for name, head in heads.items() if head}
     return Score(values | speed, details | ({"gold_rows": 0} if outcome.is_gold_empty else {}))
 
 
@@ -72,7 +75,7 @@ def by_difficulty(difficulties: Sequence[str], scores: Sequence[Score]) -> dict[
     return {name: group for name, group in groups.items() if name and group}
 
 
-def count_failures(scores: Sequence[Score]) -> dict[str, int]:
+def count_failures(scores: Sequence[Score], common: Sequence[str] = COMMON_FAILURES) -> dict[str, int]:
     counts = Counter(score.details["outcome"] for score in scores)
-    rare = sorted(counts.keys() - {"correct", *COMMON_FAILURES})
-    return {kind: counts[kind] for kind in (*COMMON_FAILURES, *rare)}
+    rare = sorted(counts.keys() - {"correct", *common})
+    return {kind: counts[kind] for kind in (*common, *rare)}

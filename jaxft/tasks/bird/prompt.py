@@ -4,11 +4,16 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from jaxft.sql import sqlite
+from jaxft.sql.hiding import Quote
 from jaxft.sql.schema import Column, ForeignKey, Table
-from jaxft.sql.sqlite import quote
 from jaxft.sql.values import Match
 
-INSTRUCTION = "Answer with one SQLite query.\n"
+Turns = list[dict[str, str]]
+
+
+def instruction(dialect: str) -> str:
+    return f"Answer with one {dialect} query"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,25 +25,25 @@ class Detail:
     types: bool = True
 
 
-def _names(names: Iterable[str]) -> str:
+def _names(names: Iterable[str], quote: Quote) -> str:
     return "(" + ", ".join(map(quote, names)) + ")"
 
 
-def _reference(key: ForeignKey) -> str:
-    return f"REFERENCES {quote(key.table)}{_names(key.targets) if key.targets else ''}"
+def _reference(key: ForeignKey, quote: Quote) -> str:
+    return f"REFERENCES {quote(key.table)}{_names(key.targets, quote) if key.targets else ''}"
 
 
 def literal(value: str | int | float) -> str:
     return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else repr(value)
 
 
-def column_definition(table: Table, column: Column, detail: Detail) -> str:
+def _definition(table: Table, column: Column, detail: Detail, quote: Quote) -> str:
     words = [quote(column.name)]
     if detail.types and column.type:
         words.append(column.type.lower())  # Lower case takes fewer tokens.
     if table.primary_key == [column.name]:
         words.append("PRIMARY KEY")
-    words += [_reference(key) for key in table.foreign_keys if key.columns == [column.name]]
+    words += [_reference(key, quote) for key in table.foreign_keys if key.columns == [column.name]]
     return " ".join(words)
 
 
@@ -59,44 +64,52 @@ class Style(Protocol):
     def column(self, table: Table, column: Column, detail: Detail) -> str:
         """What one column adds to `table`."""
 
-    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
-        """The text before the schema and the text after it."""
+    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
+        """The whole prompt, around what `schema` gave."""
 
 
-def _conditions(matches: Sequence[Match]) -> str:
+def conditions(matches: Sequence[Match], quote: Quote) -> str:
     return ", ".join(
         f"{quote(match.table)}.{quote(match.column)} = {literal(match.value)}" for match in matches
     )
 
 
+@dataclasses.dataclass(frozen=True)
 class CreateTable:
     """The schema comes first, so that the questions on a database share it."""
 
+    dialect: str = "SQLite"
+    quote: Quote = sqlite.quote
+
     def schema(self, tables: Sequence[Table], detail: Detail) -> str:
-        return "".join(self.table(table, detail) for table in tables) + INSTRUCTION
+        return "".join(self.table(table, detail) for table in tables) + instruction(self.dialect) + ".\n"
 
     def table(self, table: Table, detail: Detail) -> str:
         lines = [
-            (column_definition(table, each, detail), _comment(table, each, detail)) for each in table.columns
+            (_definition(table, each, detail, self.quote), _comment(table, each, detail))
+            for each in table.columns
         ]
         if len(table.primary_key) > 1:
-            lines.append((f"PRIMARY KEY {_names(table.primary_key)}", ""))
+            lines.append((f"PRIMARY KEY {_names(table.primary_key, self.quote)}", ""))
         for key in table.foreign_keys:
             if len(key.columns) > 1:
-                lines.append((f"FOREIGN KEY {_names(key.columns)} {_reference(key)}", ""))
+                lines.append(
+                    (f"FOREIGN KEY {_names(key.columns, self.quote)} {_reference(key, self.quote)}", "")
+                )
         body = "".join(
             f"{definition}{',' if place < len(lines) else ''}{comment}\n"
             for place, (definition, comment) in enumerate(lines, 1)
         )
-        return f"CREATE TABLE {quote(table.name)} (\n{body});\n"
+        about = f" -- {table.description}" if detail.descriptions and table.description else ""
+        return f"CREATE TABLE {self.quote(table.name)} ({about}\n{body});\n"
 
     def column(self, table: Table, column: Column, detail: Detail) -> str:
-        return column_definition(table, column, detail) + ",\n"
+        return _definition(table, column, detail, self.quote) + ",\n"
 
-    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
-        values = f"Values: {_conditions(matches)}\n" if matches else ""
+    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
+        values = f"Values: {conditions(matches, self.quote)}\n" if matches else ""
         hint = f"Evidence: {evidence}\n" if evidence else ""
-        return "", f"{values}{hint}Question: {question}"
+        return [{"role": "user", "content": f"{schema}{values}{hint}Question: {question}"}]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +118,7 @@ class Compact:
 
     db_id: str
     has_evidence: bool
+    quote: Quote = sqlite.quote
 
     def schema(self, tables: Sequence[Table], detail: Detail) -> str:
         return f"| {self.db_id.lower()}" + "".join(self.table(table, detail) for table in tables)
@@ -115,8 +129,8 @@ class Compact:
     def column(self, table: Table, column: Column, detail: Detail) -> str:
         return f" , {column.name.lower()}"
 
-    def around(self, question: str, evidence: str, matches: Sequence[Match]) -> tuple[str, str]:
+    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
         hint = f" evidence: {evidence};" if self.has_evidence else ""
         # Matched values keep their case: they are then the only place that shows how a literal is spelled.
-        values = f" ; values: {_conditions(matches)}" if matches else ""
-        return f"{question} ;{hint} schema: ".lower(), values
+        values = f" ; values: {conditions(matches, self.quote)}" if matches else ""
+        return [{"role": "user", "content": f"{question} ;{hint} schema: ".lower() + schema + values}]

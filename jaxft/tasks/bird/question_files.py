@@ -10,6 +10,7 @@ from typing import Any
 from jaxft.errors import UserError
 from jaxft.readers import files, tables
 from jaxft.readers.json_records import read_json_records
+from jaxft.sql.addresses import Address
 from jaxft.system import storage
 from jaxft.tasks import reasoning
 from jaxft.tasks.bird.layout import QuestionTable, Split
@@ -34,7 +35,7 @@ class Question:
     index: int
     """The place in its file, from 0."""
     db_id: str
-    database: Path
+    database: Address
     question: str
     evidence: str
     sql: str = ""
@@ -104,12 +105,17 @@ def _records(source: Source) -> list[tuple[str, dict[str, Any]]]:
 
 def read_questions(source: Source, *, needs_sql: bool = True) -> list[Question]:
     is_benchmark = isinstance(source, Split)
-    databases: dict[str, Path] = {}
+    databases: dict[str, Address] = {}
     questions = []
     for index, (place, record) in enumerate(_records(source)):
         db_id = _text(record, "db_id", place, required=is_benchmark).strip()
         if db_id not in databases:
             databases[db_id] = source.database(db_id, place)
+            if isinstance(source, QuestionTable) and source.given and len(named := {*databases} - {""}) > 1:
+                raise UserError(
+                    f"{place}: the questions are about {' and '.join(sorted(named))}, but database is only "
+                    "one. Keep that one's questions, or remove the column db_id."
+                )
         text = _text(record, "question", place, required=True).strip()
         sql = _text(record, "SQL", place, required=needs_sql)
         question = Question(

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxft.errors import UserError
-from jaxft.sql import sqlite
+from jaxft.sql.addresses import Address
+from jaxft.sql.engines import open_engine
 from jaxft.system import cache
 from jaxft.tasks.bird import layout, question_files
 from jaxft.tasks.bird.question_files import Question
@@ -39,10 +40,10 @@ def _draw(questions: Sequence[Question], share: float, purpose: str, *, spare: i
 
 def _broken(questions: Sequence[Question], notes: Counter[str], fate: str, *, name_some: bool) -> set[int]:
     """The indices of those whose gold SQL does not compile, which are also counted."""
-    queries: dict[Path, set[str]] = {}
+    queries: dict[Address, set[str]] = {}
     for question in questions:
         queries.setdefault(question.database, set()).add(question.sql)
-    errors = {path: sqlite.broken_queries(path, group) for path, group in queries.items()}
+    errors = {path: open_engine(path).broken_queries(group) for path, group in queries.items()}
     broken = [question for question in questions if question.sql in errors[question.database]]
     for number, question in enumerate(broken):
         if name_some and number < _NAMED_MISTAKES:
@@ -61,12 +62,16 @@ class Splits:
     holdout: float | None
     holdout_databases: int
     train_fraction: float
+    database: Address | None = None
+
+    def _is_own(self, path: Path) -> bool:
+        return bool(self.database) or layout.is_own(path)
 
     def questions(self, split: str, notes: Counter[str]) -> list[Question]:
         holds_out = self.holdout_databases or self._held_share()
         if split == "train":
             questions = self._from_train(notes, held_out=False)
-            if self.validation and not holds_out and layout.is_own(self.root):
+            if self.validation and not holds_out and self._is_own(self.root):
                 asked = set(map(_wording, self._dev()))
                 if seen := sum(_wording(question) in asked for question in questions):
                     notes["train questions are also in validation_path, which flatters its scores"] += seen
@@ -76,7 +81,7 @@ class Splits:
             return self._from_train(notes, held_out=True)
         if split == "validation":
             questions = self._dev()
-            if self.validation and layout.is_own(self.validation):
+            if self.validation and self._is_own(self.validation):
                 _broken(questions, notes, "bound to score 0", name_some=True)
             return questions
         if self.test:
@@ -84,25 +89,27 @@ class Splits:
             return question_files.read_questions(source, needs_sql=False)
         if holds_out and (questions := self._dev()):
             return questions
-        found = None if layout.is_own(self.root) else layout.find_split(self.root, "test")
+        found = None if self._is_own(self.root) else layout.find_split(self.root, "test")
         return question_files.read_questions(found, needs_sql=False) if found else []
 
     def _held_share(self) -> float:
         if self.holdout is not None:
             return self.holdout
-        is_alone = not self.validation and not self.holdout_databases and layout.is_own(self.root)
+        is_alone = not self.validation and not self.holdout_databases and self._is_own(self.root)
         return TABLE_HOLDOUT if is_alone else 0.0
 
     def _source(self, path: Path, *names: str) -> question_files.Source:
-        if not layout.is_own(path):
+        if not self._is_own(path):
             return layout.require_split(path, *names)
         others = [other for other in (self.root, self.validation, self.test) if other]
-        return layout.find_table(path, others=others, home=self.root)
+        return dataclasses.replace(
+            layout.find_table(path, others=others, home=self.root), given=self.database
+        )
 
     def _dev(self) -> list[Question]:
         if self.validation:
             return question_files.read_questions(self._source(self.validation, "dev", "minidev"))
-        if layout.is_own(self.root):
+        if self._is_own(self.root):
             return []
         split = layout.require_split(self.root, "dev", "minidev", "train", "test")
         return question_files.read_questions(split) if split.name in ("dev", "minidev") else []

@@ -1,36 +1,44 @@
 """The text-to-SQL task: its options, its examples, and their scores."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from jaxft.errors import UserError
-from jaxft.sql import execution
+from jaxft.sql import addresses, hiding
+from jaxft.sql.addresses import Address
+from jaxft.sql.engine import Limits
+from jaxft.sql.engines import dialect_of, kind_of, open_engine
 from jaxft.sql.execution import QueryResult
-from jaxft.sql.sqlite import SCANNED_ROWS, read_schema
-from jaxft.sql.values import Match, match_values
-from jaxft.sql.worker import Limits
+from jaxft.sql.schema import SCANNED_ROWS
 from jaxft.system import cache
 from jaxft.tasks.base import Context, Example, ReportLayout, Rules, Score, Task
-from jaxft.tasks.bird import layout, metrics, prompt, question_files
-from jaxft.tasks.bird.answers import SqlRules, in_form, query_in, repairer_of
-from jaxft.tasks.bird.descriptions import describe
-from jaxft.tasks.bird.fitting import Prompter, SchemaFitter
+from jaxft.tasks.bird import layout, metrics, prompt, question_files, scoring
+from jaxft.tasks.bird.answers import SqlRules, in_form, query_in
 from jaxft.tasks.bird.layout import sample_folder
 from jaxft.tasks.bird.metrics import DIFFICULTIES
-from jaxft.tasks.bird.prompt import INSTRUCTION, Detail
+from jaxft.tasks.bird.prompting import Prompting
 from jaxft.tasks.bird.splits import Splits
 
-_REWARDS = {"correct": 1.0, "wrong_rows": 0.1}
+_VALUES_NOTICE = (
+    "Cell values from your database go into the prompts, and so can end up in the weights.\n"
+    "To leave some out, set exclude_columns; for all, example_values=0 and matched_values=0."
+)
 
 
 def _path(name: str) -> Path | None:
     return Path(name).expanduser() if name else None
+
+
+def _database_of(example: Example) -> Address:
+    return addresses.locate(example.info["database"])
+
+
+def _query(example: Example, answer: str) -> str:
+    return query_in(answer, dialect_of(_database_of(example)))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,12 +47,18 @@ class BirdTask(Task):
 
     test_path: str = ""
     """The questions of the test split, which need no gold SQL."""
+    database: str = ""
+    """What a table of questions is about: a SQLite or DuckDB file, `postgresql://...`, or a `.sql` dump."""
+    exclude_columns: tuple[str, ...] = ()
+    """Columns to keep out of the prompt with their values, such as `customer.email` or `audit.*`."""
+    template: str = ""
+    """A Jinja file with your own prompt and system turn. The config holds its text."""
     prompt: Literal["create_table", "compact"] = "create_table"
     """How the schema is written. "compact" is the BIRD paper's input for T5."""
     evidence: bool = True
     """Put each question's evidence in the prompt."""
     descriptions: bool = False
-    """Put the columns' descriptions in the prompt."""
+    """Put BIRD's column descriptions in the prompt. A database's own comments are always there."""
     example_values: int = 2
     """Values shown for each column; 0 shows none."""
     matched_values: int = 0
@@ -72,6 +86,19 @@ class BirdTask(Task):
     )
 
     def __post_init__(self) -> None:
+        for name in ("path", "validation_path", "test_path"):
+            if getattr(self, name).startswith("postgres") and addresses.is_remote(getattr(self, name)):
+                raise UserError(f"{name} is for the questions. Give the server's URL as database.")
+        if isinstance(server := self._database, addresses.Server):
+            self.database = server.url  # So no password is in anything that is made from the config.
+        if self.database and not self.path:
+            raise UserError("database needs a table of questions about it. Give that as path.")
+        if self.template:
+            if self.prompt == "compact":
+                raise UserError("template replaces the compact prompt. Leave one of them out.")
+            from jaxft.tasks.bird.templated import read_template  # Here, since it needs Jinja.
+
+            self.template = read_template(self.template)
         if not 0 <= self.example_values <= SCANNED_ROWS:
             raise UserError(f"example_values is {self.example_values}. Use 0 (none) to {SCANNED_ROWS}.")
         for name in ("matched_values", "holdout_databases"):
@@ -94,10 +121,17 @@ class BirdTask(Task):
             raise UserError(f"timeout is {self.timeout}. Use a number of seconds above 0.")
         if self.r_ves:
             self.metrics = (*metrics.METRICS, "r_ves")  # type: ignore[misc]
+        if self._database and kind_of(self._database) == "dump":
+            if self.r_ves:
+                raise UserError(f"r_ves times queries, and {self.database} has no rows. Set it to False.")
+            self.metrics = scoring.TEXT_METRICS  # type: ignore[misc]
 
     def notice(self) -> str:
+        if self.metrics == scoring.TEXT_METRICS:
+            return "A dump has no rows, so answers are scored by their text, which misses some right ones."
         if self.path:
-            return ""
+            is_own = self.database or layout.is_own(Path(self.path).expanduser())
+            return _VALUES_NOTICE if is_own and (self.example_values or self.matched_values) else ""
         return (
             "This is a small model-written sample in BIRD's layout; its scores say nothing about BIRD.\n"
             "For the real thing, run `jaxft download-bird data/bird`, then\n"
@@ -106,12 +140,13 @@ class BirdTask(Task):
 
     def starts_at(self) -> str:
         # Without the punctuation, which tokenizers join to what follows it.
-        return INSTRUCTION.rstrip(".\n") if self.prompt == "create_table" else ""
+        dialect = dialect_of(self._database) if self._database else "SQLite"
+        return prompt.instruction(dialect) if self.prompt == "create_table" and not self.template else ""
 
     def fingerprint(self, split: str) -> Any:
         """Only for a benchmark's train split, whose prompts take seconds to write."""
         root = _path(self.path)
-        if split != "train" or not root or layout.is_own(root) or type(self) is not BirdTask:
+        if split != "train" or not root or self.database or layout.is_own(root) or type(self) is not BirdTask:
             return None
         return [cache.file_stamp(path) for path in layout.require_split(root, split).contents()]
 
@@ -123,18 +158,32 @@ class BirdTask(Task):
             holdout=self.holdout,
             holdout_databases=self.holdout_databases,
             train_fraction=self.train_fraction,
+            database=self._database,
         )
-        groups: dict[Path, list[question_files.Question]] = {}
+        groups: dict[Address, list[question_files.Question]] = {}
         for question in splits.questions(split, context.notes):
             groups.setdefault(question.database, []).append(question)
+        if split == "train":
+            self._check_databases([*groups])
         examples = [example for group in groups.values() for example in self._examples(group, context)]
         yield from sorted(examples, key=lambda example: example.info["index"])
 
-    def ask(self, database: Path, question: str, evidence: str, context: Context) -> Example:
-        """A question about any SQLite file, with the prompt that training would give it and no answer."""
-        database = database.expanduser()
-        if not os.path.isfile(database):
-            raise UserError(f"The database {database} is not a file. Check the path.")
+    def _check_databases(self, databases: Sequence[Address]) -> None:
+        from jaxft.system import terminal  # Here, since `jaxft score` needs only the standard library.
+
+        unused = {*self.exclude_columns}
+        for engine in map(open_engine, databases):
+            if warning := engine.warning():
+                terminal.warn(warning)
+            unused &= hiding.unused([*unused], engine.quote, engine.schema(0)) if unused else set()
+        if unused:
+            raise UserError(
+                f"exclude_columns has {min(unused)}, which matches no column. Write TABLE.COLUMN."
+            )
+
+    def ask(self, database: Address | str, question: str, evidence: str, context: Context) -> Example:
+        """A question about any database, with the prompt that training would give it and no answer."""
+        database = addresses.locate(database)
         if not question.strip():
             raise UserError(f"The question is empty. Ask something about {database}.")
         asked = question_files.Question(0, database.stem, database, question.strip(), evidence.strip())
@@ -148,7 +197,10 @@ class BirdTask(Task):
         questions = [
             dataclasses.replace(each, sql=each.sql and form(each.sql, each.database)) for each in questions
         ]
-        for question, text in zip(questions, self._prompts(questions, context), strict=True):
+        prompting = Prompting(
+            **{each.name: getattr(self, each.name) for each in dataclasses.fields(Prompting)}
+        )
+        for question, turns in zip(questions, prompting.prompts(questions, context), strict=True):
             thought = {"reasoning_content": question.reasoning} if question.reasoning else {}
             answer = [{"role": "assistant", "content": question.sql, **thought}] if question.sql else []
             info = {
@@ -159,65 +211,38 @@ class BirdTask(Task):
                 "difficulty": question.difficulty,
                 "database": str(question.database.absolute()),
             }
-            yield Example([{"role": "user", "content": text}, *answer], info)
-
-    def _prompts(self, questions: Sequence[question_files.Question], context: Context) -> list[str]:
-        path = questions[0].database
-        style: prompt.Style = prompt.CreateTable()
-        detail = Detail(descriptions=self.descriptions, values=self.example_values)
-        if self.prompt == "compact":
-            style, detail = prompt.Compact(questions[0].db_id, self.evidence), Detail()
-        tables = read_schema(path, detail.values)
-        if self.descriptions:
-            tables = describe(tables, path, context.notes)
-        matches: list[list[Match]] = [[] for _ in questions]
-        if self.matched_values:
-            texts = [f"{question.question}\n{question.evidence}" for question in questions]
-            matches = match_values(path, tables, texts, self.matched_values)
-        fitter = SchemaFitter(tables, style, detail, context.count_tokens)
-        return Prompter(fitter, context).prompts(questions, matches)
+            yield Example([*turns, *answer], info)
 
     @property
-    def _limits(self) -> Limits:
-        return Limits(seconds=self.timeout)
+    def _database(self) -> Address | None:
+        return addresses.locate(self.database) if self.database else None
+
+    def _scorer(self, example: Example) -> scoring.ByExecution | scoring.ByText:
+        return scoring.scorer(_database_of(example), Limits(seconds=self.timeout), self.r_ves)
 
     def score(self, example: Example, prediction: str) -> Score:
-        database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
-        return metrics.score(database, gold_sql, query_in(prediction), self._limits, r_ves=self.r_ves)
+        *asked, gold = example.messages
+        score = self._scorer(example).score(gold["content"], _query(example, prediction))
+        if score.details["outcome"] == "correct":
+            return score
+        return Score(
+            score.values, {**score.details, "prompt": "\n\n".join(turn["content"] for turn in asked)}
+        )
 
     def reward(self, example: Example, prediction: str) -> float:
         """1 for the right rows, 0.1 for any other query that runs, and otherwise 0."""
-        database, gold_sql = Path(example.info["database"]), example.messages[-1]["content"]
-        if not (sql := query_in(prediction)) or repairer_of(database).error(sql):
-            return 0.0  # BIRD's scoring lets an empty text, or a comment, pass as a query without rows.
-        return _REWARDS.get(execution.judge(database, gold_sql, sql, self._limits).kind, 0.0)
+        return self._scorer(example).reward(example.messages[-1]["content"], _query(example, prediction))
 
     def decoding_rules(self, example: Example) -> Rules | None:
-        return SqlRules(Path(example.info["database"])) if self.constrain else None
+        return SqlRules(_database_of(example), self.exclude_columns) if self.constrain else None
 
     def vote(self, example: Example, answers: Sequence[str]) -> str:
         """The first answer with the result that most share. Those that fail have no vote."""
-        queries = [query_in(answer) for answer in answers]
-        with metrics.timing if self.r_ves else contextlib.nullcontext():
-            return answers[execution.vote(Path(example.info["database"]), queries, self._limits)]
+        return answers[self._scorer(example).vote([_query(example, answer) for answer in answers])]
 
     def run(self, example: Example, prediction: str, most_rows: int) -> QueryResult:
         """Executes the SQL in a generated answer, under the guards of scoring."""
-        database = Path(example.info["database"])
-        return execution.preview(database, query_in(prediction), most_rows, self._limits)
-
-    def query_database(
-        self,
-        database: Path,
-        question: str,
-        evidence: str,
-        context: Context,
-        sample: Callable[..., Any],
-        rows: int,
-    ) -> QueryResult:
-        example = self.ask(database, question, evidence, context)
-        (answers,) = sample([example.messages], [self.decoding_rules(example)])
-        return self.run(example, self.vote(example, answers), rows)
+        return self._scorer(example).run(_query(example, prediction), most_rows)
 
     def summarize(self, examples: Sequence[Example], scores: Sequence[Score]) -> dict[str, float]:
         if warning := metrics.empty_gold_warning(scores):
@@ -228,12 +253,17 @@ class BirdTask(Task):
         groups = metrics.by_difficulty([example.info["difficulty"] for example in examples], scores)
         for name in self.metrics:
             figures |= {f"{name}/{label}": metrics.means(group)[name] for label, group in groups.items()}
-        return figures | {f"failures/{kind}": count for kind, count in metrics.count_failures(scores).items()}
+        failures = metrics.count_failures(
+            scores, metrics.COMMON_FAILURES[: 2 if "compiles" in figures else None]
+        )
+        return figures | {f"failures/{kind}": count for kind, count in failures.items()}
 
     def write_predictions(self, stem: Path, examples: Sequence[Example], predictions: Sequence[str]) -> None:
         pairs = sorted(zip(examples, predictions, strict=True), key=lambda pair: pair[0].info["index"])
         entries = (
-            question_files.Prediction(str(example.info["index"]), query_in(text), example.info["db_id"])
+            question_files.Prediction(
+                str(example.info["index"]), _query(example, text), example.info["db_id"]
+            )
             for example, text in pairs
         )
         question_files.write_predictions(Path(f"{stem}.bird.json"), entries)

@@ -64,7 +64,9 @@ def make_charts(lines: Sequence[Line], exported: int) -> list[Chart]:
     groups: dict[str, dict[str, Points]] = {"loss": {}}
     for name in sorted(curves, key=lambda name: name != "train/loss"):
         metric = name.partition("/")[2]
-        if metric == "loss" or not (name.startswith("train/") or "/" in metric or metric == "examples"):
+        if metric == "loss" or not (
+            name.startswith("train/") or "/" in metric or metric in ("examples", "constrained")
+        ):
             groups.setdefault(metric, {})[name] = curves[name]
     titled = [(_title(metric), group) for metric, group in groups.items() if group]
     titled = titled[:_MOST_SCORE_CHARTS] + [

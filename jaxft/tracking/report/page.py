@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import difflib
+import itertools
 import math
 import re
 import statistics
@@ -9,6 +11,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from jaxft.devices import hosts
+from jaxft.runs import intervals
 from jaxft.runs.folder import RunFolder
 from jaxft.runs.metrics_log import Line, measures, read_lines
 from jaxft.system import storage, terminal
@@ -127,20 +130,29 @@ class Section:
     name: str
     scores: BeforeAndAfter
     answers: Answers
+    intervals: Mapping[str, intervals.Interval | None]
+    """By metric, after training."""
 
 
-def write_report(folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout]) -> None:
-    """Writes the page for the `exported` step, with `layouts` by task. A failure costs only the report."""
+def write_report(
+    folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout], scores: Line | None = None
+) -> None:
+    """Writes the page for the `exported` step, with `layouts` by task. A failure costs only the report.
+
+    `scores` are those of an evaluation, which has no log.
+    """
     if not hosts.is_first():
         return
     try:
         folder.report.unlink(missing_ok=True)
-        storage.write_text(folder.report, render(folder, exported, layouts))
+        storage.write_text(folder.report, render(folder, exported, layouts, scores))
     except Exception as error:
         terminal.warn(f"Could not write {folder.report} ({type(error).__name__}: {error}).")
 
 
-def render(folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout]) -> str:
+def render(
+    folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout], scores: Line | None = None
+) -> str:
     import jinja2
 
     pages = jinja2.Environment(
@@ -151,16 +163,19 @@ def render(folder: RunFolder, exported: int, layouts: Mapping[str, ReportLayout]
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"number": format_number, "clip": _clip}
-    lines = folder.metrics.lines()
+    pages.filters |= {"number": format_number, "clip": _clip, "against": _against}
+    lines: list[Line] = (
+        folder.metrics.lines() if scores is None else [{**scores, "step": exported, "seconds": 0}]
+    )
     last = lines[-1] if lines else {"step": exported, "seconds": 0}
     return pages.get_template("page.html").render(
         name=storage.absolute(folder.path).name,
-        record=folder.existing_record(),
+        record=folder.settings(),
+        is_run=scores is None,
         exported=exported,
         steps=last["step"],
         duration=datetime.timedelta(seconds=round(last["seconds"])),
-        charts=make_charts(lines, exported),
+        charts=make_charts(lines, exported) if scores is None else [],
         sections=_sections(folder, lines, exported, layouts),
     )
 
@@ -171,7 +186,7 @@ def _sections(
     scored = {line["step"]: measures(line) for line in lines if "train/loss" not in line}
     before, after = scored.get(0, {}), scored.get(exported, {})
     tasks: dict[str, BeforeAndAfter] = {}
-    for name in after | before:
+    for name in itertools.filterfalse(intervals.is_end, after | before):
         task, _, metric = name.partition("/")
         absent = 0 if metric.startswith("failures/") else None  # A rare failure is listed only if it occurs.
         old, new = (scores.get(name, absent) if scores else None for scores in (before, after))
@@ -191,8 +206,21 @@ def _sections(
             for metric in group.means
         }
         names = sorted((name for name in scores if name not in tabled), key=lambda name: name == "examples")
-        sections.append(Section(task, {name: scores[name] for name in names}, answers))
+        spans = {name: intervals.stored(after, f"{task}/{name}") for name in names}
+        sections.append(Section(task, {name: scores[name] for name in names}, answers, spans))
     return sections
+
+
+def _against(text: Any, other: Any) -> list[tuple[str, bool]]:
+    """The start of `text` in pieces, each with whether `other` lacks it. Case and spacing do not count."""
+    own, theirs = (re.findall(r"(\s*)(\w+|\S)", _clip(each)) for each in (text, other))
+    words, others = ([word.lower() for _, word in each] for each in (own, theirs))
+    matcher = difflib.SequenceMatcher(None, words, others, autojunk=False)
+    pieces = []
+    for kind, start, end, *_ in matcher.get_opcodes():
+        if piece := "".join(space + word for space, word in own[start:end]):
+            pieces += [(own[start][0], False), (piece.lstrip(), kind != "equal")]
+    return pieces
 
 
 def _clip(value: Any, most: int = _MOST_CHARACTERS) -> str:

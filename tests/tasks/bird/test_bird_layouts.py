@@ -147,7 +147,7 @@ def test_several_databases_need_a_db_id(shop):
     ("change", "message"),
     [
         (lambda shop: make_table(shop / "more.csv", ROWS), r"several tables: more\.csv, questions\.csv"),
-        (lambda shop: (shop / "questions.csv").unlink(), "a database but no questions"),
+        (lambda shop: (shop / "questions.csv").unlink(), "holds no questions for the database"),
         (lambda shop: make_table(shop / "questions.csv", []), r"questions\.csv"),
         (
             lambda shop: make_table(shop / "questions.csv", [ROWS[0], ("Why?", " ")]),

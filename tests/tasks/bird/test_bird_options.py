@@ -62,7 +62,7 @@ def test_the_index_is_reused_until_it_is_damaged_or_the_database_changes(databas
     assert matched(database, "Lima or Quito?") == ["customer.city = 'Lima'"]
     (index,) = cache.cache_folder("bird/values").glob("*/*")
     with monkeypatch.context() as patch:
-        patch.delattr(values, "_entries")
+        patch.delattr(values, "_build")
         assert matched(database, "Oslo?") == ["customer.city = 'Oslo'"]
     index.write_bytes(b"damaged" * 99)
     assert matched(database, "Lima or Quito?") == ["customer.city = 'Lima'"]

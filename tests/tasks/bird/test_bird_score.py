@@ -50,9 +50,16 @@ def test_official_scores_are_reproduced(shared_data, run):
 def test_the_task_and_the_command_give_the_same_figures(folder, run):
     task, (examples, _) = BirdTask(), load(folder, "validation")
     scores = list(map(task.score, examples, ANSWERS))
-    assert scores[3].details == {"sql": "SELECT x", "outcome": "unknown_column", "error": "no such column: x"}
+    assert scores[3].details == {
+        "sql": "SELECT x",
+        "outcome": "unknown_column",
+        "error": "no such column: x",
+        "gold_result": {"columns": ["name"], "rows": [["Ann"], ["O'Hara"], ["Cy"]], "count": 3},
+        "prompt": examples[3].messages[0]["content"],
+    }
     summary = task.summarize(examples, scores)
     assert summary == {
+        "constrained": 0,
         "execution_accuracy": 25,
         "execution_accuracy/simple": 50,
         "execution_accuracy/moderate": 0,

@@ -1,0 +1,132 @@
+"""An export's model card and licence. People publish them, so they name no place on this machine."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxft.exports.tuned import Tuned
+from jaxft.families import weight_map
+from jaxft.hf.peft_folder import BASE_CONFIG_FILE
+from jaxft.system import storage
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_PLACE_KEY = re.compile("name|task|database|prefix|load_from|tokenizer|chat_template|.*path")
+
+
+def write_card(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
+    from huggingface_hub import ModelCardData
+
+    source, terms = tuned.base.source, {}
+    for path in source.legal_files():
+        if path.name == "README.md":
+            terms = _licence(path)
+        else:
+            shutil.copyfile(path, folder / path.name)
+    header = ModelCardData(
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["jaxft"],
+        base_model=source.name if source.revision else None,
+        **terms,
+    )
+    lines = ["---", header.to_yaml(line_break="\n"), "---", "", *_description(tuned, adapter)]
+    if "license" not in terms:
+        lines.append("No licence was found in the base's card. Its terms still apply: check them.")
+    if adapter:
+        lines += _loading_section(tuned)
+    if tuned.prompt_settings:
+        command = "jaxft prompt --model THIS_FOLDER --database DATABASE --question QUESTION"
+        lines += ["", "## Prompt", "", f"It writes SQL for the messages that `{command}` prints."]
+        lines.append("Send them with a temperature of 0.")
+    if tuned.scores:
+        lines += ["", "## Held-out scores", "", "| metric | value |", "|---|---|"]
+        lines += [f"| {name} | {value:.5g} |" for name, value in tuned.scores.items()]
+    for title, values in tuned.provenance.items():
+        text = json.dumps(_without_places(values), indent=2, ensure_ascii=False)
+        lines += ["", f"## {title}", "", "```json", text, "```"]
+    storage.write_text(folder / "README.md", "\n".join(lines) + "\n")
+
+
+def _licence(card: Path) -> dict[str, Any]:
+    from huggingface_hub import metadata_load
+
+    with contextlib.suppress(Exception):  # A faulty card costs only its licence, and the new card says so.
+        return {name: value for name, value in (metadata_load(card) or {}).items() if name in _LICENCE_KEYS}
+    return {}
+
+
+def _without_places(value: Any, key: str = "") -> Any:
+    """Cuts each path or URL down to its last part."""
+    if isinstance(value, Mapping):
+        return {name: _without_places(each, name) for name, each in value.items()}
+    if not (isinstance(value, str) and _PLACE_KEY.fullmatch(key)) or "{" in value:
+        return value
+    is_hub_id = key in ("name", "tokenizer") and re.fullmatch(r"\w[\w.-]*/[\w.-]+", value)
+    return value if is_hub_id and not os.path.exists(value) else Path(value.partition("?")[0]).name
+
+
+def _description(tuned: Tuned, adapter: bool) -> list[str]:
+    source = tuned.base.source
+    short = Path(source.name).name
+    origin = f"`{source.name}` at revision `{source.revision}`" if source.revision else f"`{short}`"
+    lines = [f"# {short}, fine-tuned", "", f"Trained with jaxft from {origin}, by {tuned.adapter.method}."]
+    if tuned.model.quantized_paths():
+        held = "These weights are those, dequantised, with the adapter added."
+        lines.append(
+            f"The base's layers were held in 4 bits (NF4). {'It belongs on that base.' if adapter else held}"
+        )
+    if marker := tuned.adapter.marker:
+        lines.append(
+            f"It is an activated LoRA: it acts from the last {marker.text!r} in a prompt, "
+            "and cannot be merged."
+        )
+    return lines
+
+
+def beyond_lora(tuned: Tuned) -> bool:
+    """Whether a LoRA adapter also holds whole modules, or rows of tokens."""
+    return tuned.adapter.peft_type == "LORA" and bool(tuned.adapter.saved_modules or tuned.adapter.tokens)
+
+
+def quantization_config(tuned: Tuned) -> dict[str, Any] | None:
+    """What makes transformers quantise the base as this run did. None if the run did not."""
+    base = tuned.base
+    if base.is_saved_quantized or not tuned.model.quantized_paths():
+        return None
+    whole = [weight_map.target_name(base.family, module) for module in tuned.adapter.saved_modules]
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": base.stored_dtype or "float32",
+        "llm_int8_skip_modules": sorted({weight_map.HEAD, *base.family.untouched, *whole}),
+    }
+
+
+def _loading_section(tuned: Tuned) -> list[str]:
+    base, lines = tuned.base, ["", "## Loading", ""]
+    revision = f", revision={base.source.revision!r}" if base.source.revision else ""
+    arguments = f"{base.source.name!r}{revision}" if revision else "base"
+    code = ["import peft, transformers", "", "# `adapter` is the path of this folder."]
+    if not revision:
+        code.append("base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path")
+    if base.rope_changed:
+        lines += ["**This adapter was trained with changed RoPE settings, and is wrong without them.**", ""]
+        code.append(f'config = transformers.AutoConfig.from_pretrained(f"{{adapter}}/{BASE_CONFIG_FILE}")')
+        arguments += ", config=config"
+    if quantization := quantization_config(tuned):
+        code.append(f"in_4_bits = transformers.BitsAndBytesConfig(**{quantization!r})")
+        arguments += ", quantization_config=in_4_bits"
+    if base.new_tokens and not tuned.adapter.peft_loads_new_rows:
+        lines += ["**peft does not load the rows of added tokens that were trained with this prefix.**", ""]
+    if beyond_lora(tuned):
+        lines += ["**It holds more than LoRA's matrices, which vLLM refuses. Serve the merged export.**", ""]
+    code.append(f"model = transformers.{base.architecture.auto_class}.from_pretrained({arguments})")
+    if base.is_resized:
+        code.append(f"model.resize_token_embeddings({base.spec.vocabulary})")
+    code.append("model = peft.PeftModel.from_pretrained(model, adapter)")
+    return [*lines, "```python", *code, "```"]

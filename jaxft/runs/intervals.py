@@ -1,0 +1,68 @@
+"""How sure a score is: 95% intervals over the questions, and pass@k. Scores are percentages."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+Interval = tuple[float, float]
+
+
+def is_binary(values: Iterable[float]) -> bool:
+    return all(value in (0, 100) for value in values)
+
+
+def wilson(values: Sequence[float]) -> Interval:
+    """Of an accuracy."""
+    from scipy import stats  # Here, since it takes a second.
+
+    low, high = stats.binomtest(sum(map(bool, values)), len(values)).proportion_ci(method="wilson")
+    return 100 * float(low), 100 * float(high)
+
+
+def of_mean(values: Sequence[float]) -> Interval | None:
+    """Wilson's for an accuracy, and otherwise Student's, which needs two values."""
+    return wilson(values) if is_binary(values) else _student(values)
+
+
+def of_change(before: Sequence[float], after: Sequence[float]) -> Interval | None:
+    """Of the mean change, with each question paired with itself."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    if not is_binary([*before, *after]):
+        return _student(changes)
+    # Agresti and Min (2005): half a question more in each of the four cells, then the normal interval.
+    gained, lost, count = changes.count(100) + 0.5, changes.count(-100) + 0.5, len(changes) + 2
+    error = math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    normal = statistics.NormalDist((gained - lost) / count, error)
+    return 100 * max(normal.inv_cdf(0.025), -1), 100 * min(normal.inv_cdf(0.975), 1)
+
+
+def _student(values: Sequence[float]) -> Interval | None:
+    from scipy import stats
+
+    if len(values) < 2 or not all(map(math.isfinite, values)):
+        return None
+    mean, half = statistics.fmean(values), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    return mean - half, mean + half
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that `k` of a question's samples hold a right one (Chen et al., 2021)."""
+    k = min(k, samples)
+    return 100 * (1 - math.comb(samples - right, k) / math.comb(samples, k))
+
+
+def names(metric: str) -> tuple[str, str]:
+    """The scores that hold the ends of a metric's interval."""
+    return f"interval/{metric}/low", f"interval/{metric}/high"
+
+
+def is_end(name: str) -> bool:
+    """For a name of the form TASK/SCORE."""
+    return name.split("/")[1:2] == ["interval"]
+
+
+def stored(scores: Mapping[str, float], name: str) -> Interval | None:
+    """The interval of TASK/METRIC, if the scores have one."""
+    task, _, metric = name.partition("/")
+    low, high = (scores.get(f"{task}/{each}") for each in names(metric))
+    return None if low is None or high is None else (low, high)
