@@ -25,8 +25,8 @@ Prompt = str | Sequence[Mapping[str, Any]]
 """A user's turn, or a conversation of `{"role": ..., "content": ...}` turns."""
 
 
-def _prompt_settings(model: str) -> dict[str, Any]:
-    return prompt_settings.read(peft_folder.search(model) or find_model(model).folder)
+def _prompt_settings(model: str, revision: str) -> dict[str, Any]:
+    return prompt_settings.read(peft_folder.search(model) or find_model(model, revision).folder)
 
 
 class LoadedModel:
@@ -46,12 +46,12 @@ class LoadedModel:
         self._run, self._checkpoint = RunFolder(storage.locate(run)) if run else None, checkpoint
         # Without a task that knows databases, `ask` takes the shipped one, with any export's settings.
         has_own = self._run and "bird" in self._run.existing_record()["tasks"]
-        keys = {**(_prompt_settings(model) if model else {}), **keys}
+        keys = {**(_prompt_settings(model, keys.get("model.revision", "")) if model else {}), **keys}
         for_sql = {name: keys[name] for name in keys if name.startswith("tasks.bird.") and not has_own}
         self._sql_recipe = loading.load_config("bird", for_sql)[1]
         keys = {name: keys[name] for name in keys if name not in for_sql}
         if self._run:
-            self._config, self._adapted = model_setup.open_run(self._run, keys)
+            self._config, self._adapted = model_setup.open_run(self._run, keys, checks_base=False)
         else:
             self._config, self._adapted = model_setup.open_model(loading.resolve({"model.name": model}, keys))
         self._base, tasks, own_prefixes = self._adapted.base, self._config.tasks, self._adapted.adapter.tasks
@@ -127,6 +127,7 @@ class LoadedModel:
     def _loaded(self) -> tuple[Weights, Marker | None]:
         """The weights, and where in a prompt their adapter starts to act."""
         if self._run:
+            model_setup.check_base(self._run, self._base)
             _, tuned = model_setup.read_checkpoint(self._adapted, self._run, self._checkpoint)
             trainable, adapter = tuned.trainable, tuned.adapter
         else:

@@ -71,9 +71,9 @@ def open_model(
 
 
 def open_run(
-    folder: RunFolder, overrides: Mapping[str, Any], *, with_tasks: bool = True
+    folder: RunFolder, overrides: Mapping[str, Any], *, with_tasks: bool = True, checks_base: bool = True
 ) -> tuple[Config, AdaptedModel]:
-    """Opens a run on this machine's devices, whatever it was trained on."""
+    """Opens a run on this machine's devices, whatever it was trained on. `check_base` fetches weights."""
     values = folder.existing_record()
     record = values.pop("run")
     for name in ("format_version", "mesh", *(() if with_tasks else ("tasks",))):
@@ -92,12 +92,18 @@ def open_run(
     if record.get("tokenizer") and isinstance(folder.adapter, Path) and has_tokenizer(folder.adapter):
         record["tokenizer"] = str(folder.adapter)  # A copy, which outlives the original.
     config, adapted = open_model(loading.resolve(values, overrides), record, reopens=True)
-    if record["base_fingerprint"] != adapted.base.fingerprint:
+    if checks_base:
+        check_base(folder, adapted.base)
+    return config, adapted
+
+
+def check_base(folder: RunFolder, base: BaseModel) -> None:
+    record = folder.existing_record()["run"]
+    if record["base_fingerprint"] != base.fingerprint:
         raise UserError(
             f"{folder.path} was trained from {record['base_model']}, and the weights now in "
-            f"{adapted.base.source.name} are different ones. Set model.name to the original weights."
+            f"{base.source.name} are different ones. Set model.name to the original weights."
         )
-    return config, adapted
 
 
 def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ()) -> Runtime:

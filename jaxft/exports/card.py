@@ -8,14 +8,18 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib import parse
 
 from jaxft.exports.tuned import Tuned
 from jaxft.families import weight_map
 from jaxft.hf.peft_folder import BASE_CONFIG_FILE
+from jaxft.sql import addresses
 from jaxft.system import storage
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_PLACE_KEY = re.compile("name|task|database|prefix|load_from|tokenizer|chat_template|.*path")
+_PLACE_KEY = re.compile(
+    "name|task|database|prefix|load_from|tokenizer|chat_template|.*(path|file|dir|folder)s?"
+)
 
 
 def write_card(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
@@ -64,10 +68,16 @@ def _without_places(value: Any, key: str = "") -> Any:
     """Cuts each path or URL down to its last part."""
     if isinstance(value, Mapping):
         return {name: _without_places(each, name) for name, each in value.items()}
-    if not (isinstance(value, str) and _PLACE_KEY.fullmatch(key)) or "{" in value:
+    if isinstance(value, list):
+        return [_without_places(each, key) for each in value]
+    if not isinstance(value, str):
         return value
+    if addresses.is_remote(value):
+        return Path(parse.urlsplit(value).path).name
     is_hub_id = key in ("name", "tokenizer") and re.fullmatch(r"\w[\w.-]*/[\w.-]+", value)
-    return value if is_hub_id and not os.path.exists(value) else Path(value.partition("?")[0]).name
+    is_place = _PLACE_KEY.fullmatch(key) or re.match(r"(~|\.{0,2})/.*/", value)
+    is_kept = not is_place or re.search(r"\{[{%]", value) or (is_hub_id and not os.path.exists(value))
+    return value if is_kept else Path(value).name
 
 
 def _description(tuned: Tuned, adapter: bool) -> list[str]:

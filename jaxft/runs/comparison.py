@@ -1,11 +1,14 @@
 """How runs or evaluations differ: in their keys, their scores, and the questions that they get right."""
 
+import pkgutil
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from jaxft.config.loading import flatten
+from jaxft.config.keys import Config, field_defaults
+from jaxft.config.loading import flatten, to_json
 from jaxft.errors import UserError
 from jaxft.runs import intervals
 from jaxft.runs.folder import RunFolder
@@ -39,7 +42,8 @@ class Scored:
         """By what was asked, so that another order or `evaluation.limit` pairs the same questions."""
         seen, found = Counter[str](), {}
         for line in read_lines(self._folder.predictions / f"{task}-{self.step}.jsonl"):
-            fields = ("db_id", "question") if "question" in line else ("prompt", "reference")
+            # Not by database, which has another name as a dump or a copy.
+            fields = ("question",) if "question" in line else ("prompt", "reference")
             seen[asked := repr([line.get(field) for field in fields])] += 1
             found[asked, seen[asked]] = line
         return found
@@ -48,7 +52,16 @@ class Scored:
 def compare(runs: Sequence[Scored]) -> dict[str, Any]:
     """Each list has an entry for each run. Changes are from the first run."""
     recorded = [run for run in runs if run.keys]
-    names = dict.fromkeys(name for run in recorded for name in run.keys)
+    # A key that an earlier release lacked was at its default there.
+    defaults = {name: value for run in recorded for name, value in _defaults(run.keys).items()}
+    for run in recorded:
+        tasks_of_run = tuple(name.removesuffix("task") for name in run.keys if name.endswith(".task"))
+        run.keys |= {
+            name: value
+            for name, value in defaults.items()
+            if name not in run.keys and (not name.startswith("tasks.") or name.startswith(tasks_of_run))
+        }
+    names = dict.fromkeys(name for run in recorded for name in run.keys if not name.startswith(_NO_KEYS))
     keys = {
         name: [run.keys.get(name) for run in runs]
         for name in names
@@ -76,6 +89,15 @@ def compare(runs: Sequence[Scored]) -> dict[str, Any]:
         "keys": keys,
         "scores": scores,
     }
+
+
+def _defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """Of the config, and of its shipped tasks. A user's is not imported, which would run its code."""
+    found = flatten(to_json(Config()))
+    for name, value in keys.items():
+        if name.endswith(".task") and re.fullmatch(r"jaxft\.tasks\.\w+:\w+", str(value)):
+            found |= flatten(field_defaults(pkgutil.resolve_name(value)), name.removesuffix("task"))
+    return found
 
 
 def _change(first: dict[Any, Line], other: dict[Any, Line], metric: str) -> dict[str, Any] | None:

@@ -49,7 +49,11 @@ def locate(name: str | os.PathLike[str] | Server) -> Address:
     if not (found := re.fullmatch(r"postgres(?:ql)?(?:\+\w+)?://([^/?]*)([^?]*)\??(.*)", name.strip())):
         raise UserError(f"A database must be a SQLite or DuckDB file, a .sql dump, or {_EXAMPLE}.")
     authority, path, query = found.groups()
-    if "@" in path or re.match(r"[^=]*@", query):
+    if (
+        "@" in path
+        or re.match(r"[^=]*@", query)
+        or ("@" in query and not path and "@" not in authority and ":" in authority)
+    ):
         raise UserError("In the database's URL, write a password's / as %2F and its ? as %3F.")
     credentials, at, hosts = authority.rpartition("@")
     user, _, password = credentials.partition(":")

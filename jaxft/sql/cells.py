@@ -12,12 +12,13 @@ from jaxft.sql.schema import VALUE_CHARACTERS, shorten
 def plain(cell: Any) -> Any:
     """None, a truth value, number, text or bytes, or a tuple of those.
 
-    A decimal equals the nearest float, a date its midnight, and a JSON object itself in any order of keys.
+    Fractions keep 12 digits, since their last ones depend on the type and on the order of a sum. A date
+    equals its midnight, and a JSON object itself in any order of keys.
     """
     if isinstance(cell, decimal.Decimal):
         cell = int(cell) if cell.is_finite() and cell == cell.to_integral_value() else float(cell)
-    if isinstance(cell, float) and math.isnan(cell):
-        return "NaN"  # In SQL it equals itself.
+    if isinstance(cell, float) and not cell.is_integer():
+        return "NaN" if math.isnan(cell) else float(f"{cell:.12g}")  # In SQL, NaN equals itself.
     if cell is None or isinstance(cell, int | float | str | bytes):
         return cell
     if isinstance(cell, list | tuple):

@@ -51,10 +51,8 @@ class Duck(CataloguedEngine):
             with duckdb.connect(self.address.resolve(), read_only=True, config=settings) as connection:
                 yield connection
         except duckdb.Error as error:
-            raise UserError(
-                f"Cannot read the database {self.address}: {first_line(error)}. "
-                "If a program has it open, close that."
-            ) from None
+            fix = " Close the program that has it open." * ("lock" in str(error))
+            raise UserError(f"Cannot read the database {self.address}: {first_line(error)}.{fix}") from None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Fetch]:
@@ -63,13 +61,15 @@ class Duck(CataloguedEngine):
 
     def _catalogue(self, fetch: Fetch) -> Catalogue:
         keywords = fetch("SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category != 'unreserved'")
+        ((own_name,),) = fetch("SELECT current_database()")
 
         def quoted(name: str) -> str:
             is_bare = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and (name.lower(),) not in keywords
             return name if is_bare else '"' + name.replace('"', '""') + '"'
 
         def table(schema: str, name: str) -> str:
-            return quoted(name) if schema == "main" else f"{quoted(schema)}.{quoted(name)}"
+            schemas = [schema] * (schema != "main") * (2 if schema.lower() == own_name.lower() else 1)
+            return ".".join(map(quoted, [*schemas, name]))  # A schema named like its file needs both.
 
         tables = fetch(
             f"SELECT schema_name, table_name, comment, true FROM duckdb_tables() WHERE {_OWN} UNION ALL "

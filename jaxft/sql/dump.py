@@ -1,6 +1,6 @@
 """A PostgreSQL schema without a server, from `pg_dump --schema-only`. sqlglot checks queries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,6 +56,7 @@ class Dump(Engine):
             raise Failure(
                 "refused" if query.find(exp.DML, exp.DDL, exp.Query) else "syntax", "it is no query"
             )
+        _spell_out(query, {column.name for table in self._tables for column in table.columns})
         schema = sqlglot.schema.MappingSchema(self._names, dialect=POSTGRES, normalize=False)
         options: dict[str, Any] = {"dialect": POSTGRES, "db": "public", "schema": schema}
         try:
@@ -79,3 +80,24 @@ class Dump(Engine):
                     column.replace(named[column.name].copy())
             query.set("expressions", [each.unalias() for each in query.selects])
         return query.sql(POSTGRES, comments=False)
+
+
+def _spell_out(query: exp.Query, columns: Container[str]) -> None:
+    """Writes the names that PostgreSQL implies, and sqlglot does not."""
+    used = {column.name.lower() for column in query.find_all(exp.Column)}
+    for select in query.find_all(exp.Select):
+        for call in [each for each in select.selects if isinstance(each, exp.Func | exp.Window | exp.Filter)]:
+            name = call.sql(POSTGRES).partition("(")[0].lower()
+            if name in used and name not in select.named_selects and not isinstance(call, exp.Cast):
+                call.replace(exp.alias_(call.copy(), name))
+    for alias in query.find_all(exp.TableAlias):
+        is_call = isinstance(alias.parent, exp.Unnest) or isinstance(
+            getattr(alias.parent, "this", None), exp.Func
+        )
+        if is_call and alias.this and not alias.columns and alias.name.lower() in used:
+            alias.set("columns", [alias.this.copy()])
+    tables = {table.alias_or_name for table in query.find_all(exp.Table) if table.name}
+    for column in list(query.find_all(exp.Column)):
+        is_row = not column.table and column.name in tables and column.name not in columns
+        if is_row and isinstance(column.parent, exp.Func):
+            column.replace(exp.Column(this=exp.Star(), table=column.this))

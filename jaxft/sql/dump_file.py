@@ -19,7 +19,9 @@ from jaxft.sql.schema import Table
 from jaxft.system import terminal
 
 POSTGRES = sqlglot.Dialect.get_or_raise("postgres")
-_CONSTRAINT = re.compile(r"(CONSTRAINT|PRIMARY KEY|FOREIGN KEY|UNIQUE|CHECK|EXCLUDE|NOT NULL)\b", re.I)
+_CONSTRAINT = re.compile(
+    r"(CONSTRAINT|PRIMARY KEY|FOREIGN KEY|UNIQUE|CHECK|EXCLUDE(?=\s*\(| USING)|NOT NULL)\b", re.I
+)
 _AFTER_TYPE = re.compile(
     r"\s+(?:NOT|NULL|DEFAULT|COLLATE|GENERATED|CONSTRAINT|CHECK|UNIQUE|PRIMARY|REFERENCES|OPTIONS)\b", re.I
 )
@@ -78,6 +80,7 @@ class _Found:
 
     def add(self, text: str, tokens: Sequence[Token], words: str) -> None:
         source = re.sub(r"\b(NOT VALID|WITH (NO DATA|\w+ CHECK OPTION))$", "", _source(text, tokens))
+        source = re.sub(r"(ON DELETE SET \w+) \(.*?\)", r"\1", source)
         if re.match(r"CREATE (\w+ )?TABLE ", words):
             self._add_table(text, tokens)
         elif words.startswith("ALTER") and " ATTACH PARTITION " in words:

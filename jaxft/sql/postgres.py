@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -50,14 +49,16 @@ _KEYS = f"""SELECT conrelid::regclass::text, {_NAMES.format("conkey", "conrelid"
     nullif(confrelid, 0)::regclass::text, {_NAMES.format("confkey", "confrelid")}
     FROM pg_constraint WHERE contype IN ('p', 'f')"""
 # A read-only transaction still lets a function sleep, lock, signal, use files or open another connection.
-# PostgreSQL calls all those volatile. An extension's function that gives rows may run SQL from a text.
-_UNSAFE_FUNCTIONS = """SELECT DISTINCT proname::text FROM pg_proc p
-    WHERE (provolatile = 'v' OR provolatile = 's' AND proretset AND EXISTS (
+# PostgreSQL calls all those volatile. An extension's function that gives rows may run SQL from a text, and
+# `table_to_xml` reads a table without naming it. The flag is for a user's function named like a column.
+_UNSAFE_FUNCTIONS = """SELECT proname::text, bool_and(pronamespace <> 'pg_catalog'::regnamespace
+        AND proname IN (SELECT attname FROM pg_attribute)) FROM pg_proc p
+    WHERE (provolatile = 'v' OR proname ~ '_to_xml' OR provolatile = 's' AND proretset AND EXISTS (
         SELECT FROM pg_depend WHERE objid = p.oid AND classid = p.tableoid AND deptype = 'e'))
     AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype)
     AND 'internal'::regtype <> ALL(proargtypes)
     AND NOT (pronamespace = 'pg_catalog'::regnamespace
-        AND proname ~ '^(random|clock_timestamp$|gen_random_uuid$)')"""
+        AND proname ~ '^(random|clock_timestamp$|gen_random_uuid$)') GROUP BY 1"""
 # Views of the server's files, tables of its secrets, and a spelling that could hide any name.
 _UNSAFE_TEXT = re.compile(
     r'\b(pg_(\w*file_\w+|config|authid|shadow|user_mappings?|subscription)\b|U&")|\0', re.I
@@ -69,6 +70,11 @@ class _Moment(TextLoader):
 
     def load(self, data: Any) -> str:
         return re.sub(r"( 00:00:00)?([+-][\d:]+)?$", "", str(super().load(data)))
+
+
+class _Padded(TextLoader):
+    def load(self, data: Any) -> str:
+        return str(super().load(data)).rstrip(" ")
 
 
 class Postgres(CataloguedEngine):
@@ -105,10 +111,13 @@ class Postgres(CataloguedEngine):
             raise Lost(first_line(error)) from None
         with contextlib.closing(connection):  # Closing rolls back.
             connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
-            for name in ("date", "time", "timetz", "interval", "timestamp", "timestamptz"):
+            for name in ("date", "time", "timetz", "timestamp", "timestamptz"):
                 connection.adapters.register_loader(name, _Moment if "stamp" in name else TextLoader)
+            connection.adapters.register_loader("bpchar", _Padded)
             try:
-                connection.execute("SET LOCAL DateStyle = ISO")
+                connection.execute("SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres")
+                # Or a large table's first rows, and so the prompt, depend on where the last scan stopped.
+                connection.execute("SET LOCAL synchronize_seqscans = off")
                 _limit(connection, _SECONDS_FOR_OWN_QUERIES)
                 yield connection
             except psycopg.Error as error:
@@ -119,6 +128,7 @@ class Postgres(CataloguedEngine):
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Fetch]:
         with self._connection() as connection:
+            connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")  # They shuffle rows.
             yield lambda sql: connection.execute(sql).fetchall()
 
     def _catalogue(self, fetch: Fetch) -> Catalogue:
@@ -138,6 +148,8 @@ class Postgres(CataloguedEngine):
     def session(self, limits: Limits, *, to_show: bool = False) -> Iterator[Run]:
         with self._connection() as connection:
             guard, deadline = _Guard(connection), time.monotonic() + limits.seconds
+            if to_show:  # Python's type, which compares by length, has no months.
+                connection.adapters.register_loader("interval", TextLoader)
 
             def run(sql: str) -> tuple[list[str], Iterator[Row]]:
                 _limit(connection, deadline - time.monotonic())
@@ -161,7 +173,9 @@ class Postgres(CataloguedEngine):
 class _Guard:
     def __init__(self, connection: psycopg.Connection) -> None:
         self._connection = connection
-        self._unsafe = _any_of(frozenset(itertools.chain(*connection.execute(_UNSAFE_FUNCTIONS))))
+        functions = connection.execute(_UNSAFE_FUNCTIONS).fetchall()
+        self._unsafe = _any_of(frozenset(name for name, _ in functions))
+        self._also_columns = {name.lower() for name, is_column in functions if is_column}
 
     def check(self, sql: str) -> list[str]:
         """The columns of one query that only reads. It is planned, and not run."""
@@ -183,7 +197,10 @@ class _Guard:
         has_comments = "--" in sql or "/*" in sql
         for name in self._unsafe.finditer(sql):
             before, after = sql[: name.start()].rstrip('"').rstrip(), sql[name.end() :].lstrip('"').lstrip()
-            if has_comments or after.startswith("(") or before.endswith("."):  # `(x).f` means `f(x)`.
+            may_be_call = has_comments or before.endswith(".")  # `(x).f` means `f(x)`.
+            if after.startswith(("(", "--", "/*")) or (
+                may_be_call and name[0].lower() not in self._also_columns
+            ):
                 yield name
 
 

@@ -167,8 +167,9 @@ def shop(model, tmp_path_factory):
 
 def test_an_export_carries_the_users_template_and_its_prompt_needs_no_weights(shop, monkeypatch):
     run, database = shop
-    monkeypatch.setattr("jaxft.hf.tensors.Stored.read", None)
+    monkeypatch.setattr("jaxft.hf.hub.Source.fetch_weights", None)
     system, user = api.prompt(database, "{{ 6 * 7 }}?", model=run / "export")
+    assert api.prompt(database, "{{ 6 * 7 }}?", run=run) == [system, user]
     assert system == {"role": "system", "content": "Write SQLite."} and user["role"] == "user"
     assert user["content"].startswith("CREATE TABLE") and user["content"].endswith(");\nAsked: {{ 6 * 7 }}?")
 
@@ -225,6 +226,9 @@ def test_compare_pairs_the_questions_that_two_evaluations_share(shop, tmp_path, 
     folders = [str(tmp_path / name) for name in "ab"]
     scored(shop[0], tmp_path / "a", monkeypatch, lambda n: [n % 2])
     shared = scored(shop[0], tmp_path / "b", monkeypatch, lambda n: [n % 4 != 1], evaluation__limit=15)
+    earlier = json.loads((tmp_path / "a/evaluation.json").read_text())
+    del earlier["grpo"], earlier["tasks"]["bird"]["constrain"]  # As in a release that lacked them.
+    (tmp_path / "a/evaluation.json").write_text(json.dumps(earlier))
     capsys.readouterr()
     compare.main([*folders, str(shop[0]), "--json"])
     found = json.loads(capsys.readouterr().out)

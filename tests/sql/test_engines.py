@@ -34,6 +34,7 @@ def pets(server, tmp_path_factory):
         connection.execute(SMALL + "CREATE SEQUENCE counter;")
     more = """CREATE SEQUENCE counter; CREATE EXTENSION dblink;
         CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'DELETE FROM pet RETURNING 1';
+        CREATE FUNCTION name(int) RETURNS int LANGUAGE sql AS 'SELECT 1';
         CREATE FUNCTION hidden_wipe() RETURNS int STABLE LANGUAGE sql AS 'SELECT wipe()';
         CREATE FUNCTION hidden_nap() RETURNS int STABLE LANGUAGE sql AS 'SELECT 1 FROM pg_sleep(60)';"""
     return {"postgres": server.create("pets", SMALL + more), "duck": str(path)}
@@ -68,10 +69,11 @@ def test_a_dump_with_all_that_a_real_database_holds_gives_the_servers_schema(ser
             made timestamptz DEFAULT now(), span tstzrange, EXCLUDE USING gist (span WITH &&))
             WITH (fillfactor = 70);
         CREATE TABLE log (id serial, day date,
-            "order" bigint REFERENCES "Sales"."Order" ON DELETE CASCADE DEFERRABLE,
+            "order" bigint REFERENCES "Sales"."Order" ON DELETE SET NULL ("order") DEFERRABLE,
             note text DEFAULT 'a; b', PRIMARY KEY (id, day)) PARTITION BY RANGE (day);
         CREATE TABLE log_2020 PARTITION OF log FOR VALUES FROM ('2020-01-01') TO ('2021-01-01');
-        CREATE UNLOGGED TABLE scratch (größe real, took interval day to second, bits bit varying(4));
+        CREATE UNLOGGED TABLE scratch (größe real, exclude boolean,
+             took interval day to second, bits bit varying(4));
         CREATE TABLE more_scratch (extra int) INHERITS (scratch);
         CREATE INDEX ON log (lower(note)) WHERE id > 0;
         CREATE MATERIALIZED VIEW daily AS SELECT day, count(*) FROM log GROUP BY 1;
@@ -109,6 +111,9 @@ def test_a_dump_with_all_that_a_real_database_holds_gives_the_servers_schema(ser
     [
         ("2.50::numeric(4, 2)", "2.5::float8", True),
         ("0.1::numeric(4, 2)", "0.1::float8", True),
+        ("11::numeric / 9", "11::float8 / 9", True),
+        ("INTERVAL '1 day'", "INTERVAL '24 hours'", True),
+        ("'ab'::char(5)", "'ab'::text", True),
         ("3::bigint", "3.0::numeric", True),
         ("9007199254740993::numeric(20, 0)", "9007199254740992::numeric(20, 0)", False),
         ("2.51::numeric(4, 2)", "2.5::float8", False),
@@ -137,7 +142,7 @@ def test_failures_are_told_apart(pets, kind):
         "SELECT name FROM": "syntax",
         "": "syntax",
         "SELECT * FROM generate_series(1, 100000)": "too_large",
-        "SELECT name FROM pet WHERE name LIKE '%' ORDER BY random(); -- all": "correct",
+        "SELECT pet.name FROM pet WHERE name LIKE '%' ORDER BY random(); -- all": "correct",
     }.items():
         assert judge(pets[kind], NAMES, sql, rows=1000).kind == failure, sql
 
@@ -177,6 +182,8 @@ def test_as_its_owner_nothing_changes_a_postgres_database_or_outlasts_the_limit(
         "SELECT pg_ls_dir('.')",
         "SELECT * FROM pg_hba_file_rules",
         "SELECT rolpassword FROM pg_authid",
+        "SELECT table_to_xml(1260, true, false, '')",
+        "SELECT name(1) FROM pet",
         f"COPY pet TO '{written}'",
         f"COPY pet TO PROGRAM 'touch {written}'",
     ]
@@ -223,6 +230,37 @@ def test_nothing_changes_a_duckdb_file_or_reaches_another(pets, tmp_path):
         assert outcome.error and (outcome.kind == "timeout") == (sql == ENDLESS), (sql, outcome)
         assert time.monotonic() - started < 10
     assert path.read_bytes() == before and not written.exists() and [*path.parent.iterdir()] == [path]
+
+
+def test_a_dump_accepts_the_queries_that_the_server_accepts(clubs):
+    good = [
+        "SELECT type, count(*) FROM event GROUP BY type ORDER BY count DESC",
+        "SELECT s.count FROM (SELECT count(*) FROM event) s",
+        "SELECT word FROM event, unnest(string_to_array(notes, ' ')) word",
+        "SELECT n FROM generate_series(1, 3) n",
+        "SELECT json_agg(e) FROM event e",
+        "WITH e AS (SELECT *, rank() OVER (ORDER BY event_date) FROM event) SELECT rank FROM e",
+        "SELECT type AS kind FROM event UNION SELECT city FROM zip_code ORDER BY kind",
+        "SELECT max(amount) FROM finance.income WHERE amount > (SELECT max(cost) FROM finance.expense)",
+    ]
+    bad = ["SELECT max(max) FROM event", "SELECT e.cost FROM event e", "SELECT 1 FROM expense", "SELECT FROM"]
+    for kind in ("postgres", "dump"):
+        assert [*open_engine(addresses.locate(clubs[kind])).broken_queries(good + bad)] == bad, kind
+
+
+def test_a_large_tables_example_values_do_not_depend_on_the_last_scan(server):
+    url = server.create(
+        "large", "CREATE TABLE t AS SELECT n, repeat('x', 200) FROM generate_series(1, 200000) n"
+    )
+    with server.connect("large") as connection:
+        connection.execute("SET max_parallel_workers_per_gather = 0; SELECT FROM t WHERE n = 90000 LIMIT 1")
+    assert schema(url)["t"].columns[0].values == [1, 2]
+
+
+def test_a_duckdb_schema_may_have_its_files_name(tmp_path):
+    with duckdb.connect(path := tmp_path / "sales.duckdb") as connection:
+        connection.execute("CREATE SCHEMA sales; CREATE TABLE sales.sales.deal AS SELECT 7 AS price")
+    assert schema(path)["sales.sales.deal"].columns[0].values == [7]
 
 
 def test_the_documented_role_reads_what_it_is_granted_and_is_not_warned_of(server):
@@ -275,7 +313,13 @@ def test_a_password_is_split_from_its_url(url):
 
 
 @pytest.mark.parametrize(
-    "url", ["mysql://a:s3c@db/x", "postgresql://a:s3c/ret@db/x", "dbname=x password=s3c"]
+    "url",
+    [
+        "mysql://a:s3c@db/x",
+        "postgresql://a:s3c/ret@db/x",
+        "postgresql://a:s3c?r=t@db/x",
+        "dbname=x password=s3c",
+    ],
 )
 def test_an_address_that_cannot_be_used_is_refused_without_showing_it(url):
     with pytest.raises(UserError) as error:

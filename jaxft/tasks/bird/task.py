@@ -29,6 +29,12 @@ _VALUES_NOTICE = (
 )
 
 
+def _warn(message: str) -> None:
+    from jaxft.system import terminal  # Here, since `jaxft score` needs only the standard library.
+
+    terminal.warn(message)
+
+
 def _path(name: str) -> Path | None:
     return Path(name).expanduser() if name else None
 
@@ -163,29 +169,36 @@ class BirdTask(Task):
         groups: dict[Address, list[question_files.Question]] = {}
         for question in splits.questions(split, context.notes):
             groups.setdefault(question.database, []).append(question)
-        if split == "train":
-            self._check_databases([*groups])
+        if groups and (split == "train" or self.database) and (problem := self._check_databases([*groups])):
+            raise UserError(problem)
         examples = [example for group in groups.values() for example in self._examples(group, context)]
         yield from sorted(examples, key=lambda example: example.info["index"])
 
-    def _check_databases(self, databases: Sequence[Address]) -> None:
-        from jaxft.system import terminal  # Here, since `jaxft score` needs only the standard library.
+    @functools.cached_property
+    def _checked(self) -> set[Address]:
+        return set()
 
+    def _check_databases(self, databases: Sequence[Address]) -> str:
+        """Warns of each one's role, once. Returns what is wrong with `exclude_columns`."""
         unused = {*self.exclude_columns}
-        for engine in map(open_engine, databases):
-            if warning := engine.warning():
-                terminal.warn(warning)
+        for database, engine in zip(databases, map(open_engine, databases), strict=True):
+            if database not in self._checked and (warning := engine.warning()):
+                _warn(warning)
+            self._checked.add(database)
             unused &= hiding.unused([*unused], engine.quote, engine.schema(0)) if unused else set()
-        if unused:
-            raise UserError(
-                f"exclude_columns has {min(unused)}, which matches no column. Write TABLE.COLUMN."
-            )
+        return (
+            f"exclude_columns has {min(unused)}, which matches no column. Write TABLE.COLUMN."
+            if unused
+            else ""
+        )
 
     def ask(self, database: Address | str, question: str, evidence: str, context: Context) -> Example:
         """A question about any database, with the prompt that training would give it and no answer."""
         database = addresses.locate(database)
         if not question.strip():
             raise UserError(f"The question is empty. Ask something about {database}.")
+        if problem := self._check_databases([database]):  # The patterns may be for another database.
+            _warn(problem)
         asked = question_files.Question(0, database.stem, database, question.strip(), evidence.strip())
         return next(self._examples([asked], context))
 
