@@ -93,6 +93,7 @@ def _small(config: ConfigDict) -> None:
 def _with_grpo(config: ConfigDict) -> None:
     config.train.objective = "grpo"
     config.grpo.temperature = 0.8
+    config.grpo.scale_rewards = "none"  # Scaled by its group, a query that merely runs counts as a right one.
     config.grpo.beta = 0.001
     config.grpo.max_completion_length = 128
     config.data.max_examples_per_tree = 4
