@@ -12,6 +12,7 @@ from jaxft.attention.mask import Mask
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
 from jaxft.attention.xla import XlaKernel
+from jaxft.system import cpus
 
 BACKENDS = pytest.mark.parametrize("backend", ["pallas_gpu", "pallas_tpu"])
 
@@ -100,6 +101,7 @@ def test_scores_beyond_the_range_of_exp_are_right(backend):
     compare(make_kernel(backend, 80), 0, 127, 127, 6, 2, 80, scale=30)
 
 
+@pytest.mark.skipif(cpus.usable_cpus() < 2, reason="JAX's simulator deadlocks on one CPU")
 def test_the_tpu_kernel_under_simulated_tpu_memory():
     # This interpreter fills fresh buffers with NaN, refuses reads out of bounds, and splits over two cores.
     kernel = TpuKernel(128, tpu.InterpretParams(num_cores_or_threads=2))
