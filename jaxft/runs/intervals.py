@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 Interval = tuple[float, float]
 
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
 
 def is_binary(values: Iterable[float]) -> bool:
     return all(value in (0, 100) for value in values)
@@ -13,10 +15,13 @@ def is_binary(values: Iterable[float]) -> bool:
 
 def wilson(values: Sequence[float]) -> Interval:
     """Of an accuracy."""
-    from scipy import stats  # Here, since it takes a second.
+    count, right = len(values), sum(map(bool, values))
+    middle, half = right + _Z**2 / 2, _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
+    return _percentages((middle - half) / (count + _Z**2), (middle + half) / (count + _Z**2))
 
-    low, high = stats.binomtest(sum(map(bool, values)), len(values)).proportion_ci(method="wilson")
-    return 100 * float(low), 100 * float(high)
+
+def _percentages(low: float, high: float) -> Interval:
+    return round(100 * max(low, -1), 10) + 0.0, round(100 * min(high, 1), 10)
 
 
 def of_mean(values: Sequence[float]) -> Interval | None:
@@ -32,16 +37,16 @@ def of_change(before: Sequence[float], after: Sequence[float]) -> Interval | Non
     # Agresti and Min (2005): half a question more in each of the four cells, then the normal interval.
     gained, lost, count = changes.count(100) + 0.5, changes.count(-100) + 0.5, len(changes) + 2
     error = math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
-    normal = statistics.NormalDist((gained - lost) / count, error)
-    return 100 * max(normal.inv_cdf(0.025), -1), 100 * min(normal.inv_cdf(0.975), 1)
+    return _percentages((gained - lost) / count - _Z * error, (gained - lost) / count + _Z * error)
 
 
 def _student(values: Sequence[float]) -> Interval | None:
-    from scipy import stats
+    from scipy import special
 
     if len(values) < 2 or not all(map(math.isfinite, values)):
         return None
-    mean, half = statistics.fmean(values), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values))
+    half = float(special.stdtrit(len(values) - 1, 0.975)) * error
     return mean - half, mean + half
 
 

@@ -79,7 +79,7 @@ def test_a_question_about_a_database_gets_its_sql_and_rows_and_changes_nothing(
     before = database.read_bytes()
 
     def ask(sql):
-        def sample(self, weights, asked, prefix):
+        def sample(self, weights, asked, *_):
             prompts.append(tokenizer.decode(asked[0]))
             return [[tokenizer.encode(sql, add_special_tokens=False)]]
 
