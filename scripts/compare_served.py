@@ -5,12 +5,13 @@ import json
 import sys
 import urllib.request
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
 
-from jaxft import api
 from jaxft.commands import cli
+from jaxft.commands.load import LoadedModel
 from jaxft.runs.metrics_log import read_lines
 from jaxft.sql import addresses
 from jaxft.sql.engines import dialect_of
@@ -30,18 +31,25 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     terminal.quiet_libraries()
     lines = sorted(read_lines(options.predictions), key=lambda line: line["db_id"])
-    count, same = min(options.questions, len(lines)), 0
-    for line in (lines[number * len(lines) // count] for number in range(count)):
-        with terminal.on_standard_error():
-            messages = api.prompt(line["database"], line["question"], line["evidence"], model=options.model)
+    count = min(options.questions, len(lines))
+    lines = [lines[number * len(lines) // count] for number in range(count)]
+    with terminal.on_standard_error():
+        model = LoadedModel(options.model, None, "best", None, {}, lazy=True)  # As `jaxft prompt` does.
+        prompts = [model.prompt(line["database"], line["question"], line["evidence"]) for line in lines]
+
+    def ask(messages: object) -> str:
         body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": options.max_tokens}).encode()
         url, headers = f"{options.server}/v1/chat/completions", {"Content-Type": "application/json"}
         with urllib.request.urlopen(urllib.request.Request(url, body, headers)) as reply:
-            answer = json.load(reply)["choices"][0]["message"]["content"]
-        if (sql := query_in(answer, dialect_of(addresses.locate(line["database"])))) == line["sql"]:
-            same += 1
-        else:
-            terminal.say(f"jaxft:  {line['sql']}\nserver: {sql}")
+            return str(json.load(reply)["choices"][0]["message"]["content"])
+
+    same = 0
+    with ThreadPoolExecutor(8) as pool:
+        for line, answer in zip(lines, pool.map(ask, prompts), strict=True):
+            if (sql := query_in(answer, dialect_of(addresses.locate(line["database"])))) == line["sql"]:
+                same += 1
+            else:
+                terminal.say(f"jaxft:  {line['sql']}\nserver: {sql}")
     terminal.say(f"The same SQL for {same} of {count} questions.")
 
 
