@@ -16,7 +16,6 @@ from jaxft.hf import peft_folder
 from jaxft.hf.hub import find_model
 from jaxft.models.base import Weights
 from jaxft.runs.folder import RunFolder
-from jaxft.sql import addresses
 from jaxft.sql.execution import QueryResult
 from jaxft.system import storage
 from jaxft.tasks.base import AsksDatabases, Example, Rules
@@ -112,7 +111,7 @@ class LoadedModel:
         context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)
         tasks: list[object] = [*self._tasks, *self._sql_recipe.tasks.values()]
         task = next(each for each in tasks if isinstance(each, AsksDatabases))
-        return task, task.ask(addresses.locate(str(database)), question, evidence, context)
+        return task, task.ask(str(database), question, evidence, context)
 
     @functools.cached_property
     def _generator(self) -> BaseGenerator:

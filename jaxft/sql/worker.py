@@ -108,8 +108,10 @@ def _judge(engine: Engine, limits: Limits, gold_sql: str, sql: str) -> dict[str,
         gold, gold_bytes = _distinct(found, math.inf, PROCESS_BYTES // 3)
         _reply({"is_gold_empty": not gold, "gold_head": _head(columns, gold)})
         max_rows, max_bytes = max(limits.rows, len(gold)), max(limits.result_bytes, 2 * gold_bytes)
-        columns, found = (columns, gold) if sql == gold_sql else run(sql)
-        predicted, _ = _distinct(found, max_rows, max_bytes)
+        predicted = gold
+        if sql != gold_sql:
+            columns, found = run(sql)
+            predicted, _ = _distinct(found, max_rows, max_bytes)
         _reply(None)
     return dataclasses.asdict(compare(predicted, gold)) | {"head": _head(columns, predicted)}
 
