@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
 _FEW_TOKENS = 32
+_SHORT_SUM, _MOST_SUMS = 512, 8
 
 
 class AdapterParam(nnx.Param):
@@ -66,8 +67,21 @@ def _project(inputs: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Arr
     weight = weight.astype(inputs.dtype)
     multiply = functools.partial(jnp.einsum, precision=precision, preferred_element_type=dtype)
     plain = functools.partial(multiply, "...i,oi->...o")
-    if inputs.ndim != 3 or inputs.shape[1] > _FEW_TOKENS or min(weight.shape) <= _FEW_TOKENS:
+    if inputs.ndim != 3 or min(weight.shape) <= _FEW_TOKENS:
         return plain(inputs, weight)
+    if inputs.shape[1] > _FEW_TOKENS:
+        # On a CPU, XLA adds up to 2,048 terms in turn, and so rounds three times as badly as PyTorch.
+        # Shorter sums mend that, at little cost where the outputs are no wider than the inputs.
+        count = min(-(-weight.shape[1] // _SHORT_SUM), _MOST_SUMS)
+        if (
+            count == 1
+            or inputs.dtype != jnp.float32
+            or len(weight) > weight.shape[1]
+            or not _is_on_cpu(inputs)
+        ):
+            return plain(inputs, weight)
+        parts = map(plain, *(jnp.array_split(array, count, axis=-1) for array in (inputs, weight)))
+        return functools.reduce(jnp.add, parts)
 
     def weight_first(inputs: jax.Array, weight: jax.Array) -> jax.Array:
         """A CPU repacks a product's second matrix, which for a few tokens costs more than the arithmetic."""
