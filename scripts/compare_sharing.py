@@ -38,9 +38,10 @@ from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tasks import Context, Example
 from jaxft.tasks.bird import BirdTask
+from jaxft.training.constant_step import empty_reads
 from jaxft.training.gradients import loss_and_gradients
 from jaxft.training.optimizer import descend, learning_rate, make_optimizer
-from jaxft.training.store import Store, from_pool
+from jaxft.training.store import Store
 
 KEYS = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -116,7 +117,7 @@ class Study:
         seed: Any,
         stored: tuple[Any, Reads] | None,
     ) -> tuple[jax.Array, Weights]:
-        keys, earlier = jax.random.key(seed)[None], from_pool(*stored) if stored else None
+        keys, earlier = jax.random.key(seed)[None], stored[0].before(stored[1]) if stored else None
         added = loss_and_gradients(self.adapted.model, trainable, frozen, row, keys, earlier)
         return jax.tree.map(jnp.add, total, added)
 
@@ -147,7 +148,9 @@ class Study:
             stored = None
             if done < constant_steps:
                 data = constant.step_data(done, one_row, 1)
-                reads = store.fetch(self.frozen | trainable, data.spans, constant.keys_in_a_row)
+                reads = store.fetch(
+                    self.frozen | trainable, data.spans, empty_reads(model, constant, len(data.spans))
+                )
                 rows, examples, stored = (
                     [Batch._make(array[0] for array in data.batch)],
                     data.examples,

@@ -7,6 +7,7 @@ from jaxft.config.keys import AdapterConfig
 from jaxft.data.chat import ChatFormat
 from jaxft.data.marker import Marker
 from jaxft.errors import UserError
+from jaxft.families import weight_map
 from jaxft.hf.base_model import BaseModel
 from jaxft.tasks import Task
 
@@ -45,6 +46,13 @@ def require_constant_prefix(
     """Refuses whatever else would train and change the keys and values before the marker."""
     if "head" in modules:
         raise UserError("adapter.starts_at is for LoRA on the layers. Take the head out of adapter.targets.")
+    if bare := [
+        weight_map.target_name(base.family, each) for each in modules if weight_map.is_bare(base.family, each)
+    ]:
+        raise UserError(
+            f"adapter.starts_at cannot act on {bare[0]}, since peft cannot activate LoRA on experts or their "
+            "router. Name other layers in adapter.targets, or all-linear, which then leaves those out."
+        )
     causes = ["the embedding in adapter.targets"] * ("embedding" in modules)
     causes += ["training the rows of tokens"] * bool(base.new_tokens or rows)
     causes += [

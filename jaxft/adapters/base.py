@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +12,8 @@ from jaxft.config.keys import AdapterConfig
 from jaxft.data.marker import Marker
 from jaxft.errors import UserError
 from jaxft.hf.base_model import BaseModel
+from jaxft.hf.tensors import Change
 from jaxft.models.base import Model, Weights
-
-Change = Callable[[slice, np.ndarray], np.ndarray]
-"""From some rows of a tensor and their float32 values in the base, to their values after training."""
 
 
 class PeftContents(NamedTuple):

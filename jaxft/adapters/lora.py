@@ -1,7 +1,9 @@
 """LoRA, with peft's shapes, scale and initial distributions, and its folders in and out."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +14,9 @@ import numpy as np
 from flax import nnx
 
 from jaxft.adapters import activation
-from jaxft.adapters.base import Adapter, Change, PeftContents
+from jaxft.adapters.base import Adapter, PeftContents
 from jaxft.adapters.lora_layers import LoraEmbedding, LoraLinear
+from jaxft.adapters.peft_names import as_wrapped, by_expert, patterned, peft_names, unwrapped
 from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.families import weight_map
@@ -21,17 +24,17 @@ from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder, tensors
 from jaxft.hf.base_model import BaseModel
 from jaxft.hf.peft_folder import PREFIX
-from jaxft.models.base import Model, Weights, is_stacked
+from jaxft.hf.tensors import Change
+from jaxft.models.base import Model, Weights, is_expert, is_stacked
 from jaxft.models.layers import Embedding, Linear, Norm, UnfrozenParam, declare
 
 _TABLES = {"embedding", "head"}
+_PER_LAYER_TABLE = "layer_inputs.table"
 _LIST_TOKENS = "If the adapter added tokens, list them in model.special_tokens, in order."
 _T5_EMBEDDINGS = ("encoder.embed_tokens", "decoder.embed_tokens")
 # Variants that change the result without adding a tensor that would give them away.
 _UNSUPPORTED = (
     "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
     "layer_replication",
     "use_qalora",
 )
@@ -49,11 +52,18 @@ class Lora(Adapter):
             for path, node in nnx.iter_graph(self.plain)
             if isinstance(node, Linear | Embedding | Norm)
         }
-        adaptable = [path for path, node in layers.items() if not isinstance(node, Norm)]
+        adaptable = [
+            path for path, node in layers.items() if not isinstance(node, Norm) and path != _PER_LAYER_TABLE
+        ]
         if self.folders:
             self._open(self.folders[0], adaptable)
         saved, key = self.config.modules_to_save, "adapter.modules_to_save"
-        self.saved_modules = weight_map.find_targets(family, saved, list(layers), key)
+        self.saved_modules = weight_map.find_targets(
+            family, saved, [*itertools.filterfalse(is_expert, layers)], key
+        )
+        self.marker = activation.find_marker(self.config, base, self._stored_marker)
+        if self.marker and "all-linear" in self.config.targets:  # peft cannot activate LoRA on experts.
+            adaptable = [*itertools.filterfalse(is_expert, adaptable)]
         targets = weight_map.find_targets(family, self.config.targets or family.lora_targets, adaptable)
         self.modules = [module for module in targets if module not in self.saved_modules]
         if self.folders and base.amendments.vocabulary and _TABLES & {*targets}:
@@ -72,7 +82,6 @@ class Lora(Adapter):
         if (base.new_tokens or self.base_tokens) and len(_TABLES & {*self.saved_modules}) == 1:
             both = " and ".join(self.target_names(sorted(_TABLES)))
             raise UserError(f"Where tokens' rows train, {key} must hold both or neither of {both}.")
-        self.marker = activation.find_marker(self.config, base, self._stored_marker)
         if self.marker:
             activation.require_constant_prefix(base, self.modules, self.saved_modules, self.base_tokens)
             self.config = dataclasses.replace(
@@ -127,6 +136,10 @@ class Lora(Adapter):
         scale = np.float32(self.config.alpha / self.config.rank)
         if module == "embedding":
             return lambda rows, base: base + (b @ a[:, rows]).T * scale
+        if is_expert(module):  # Its rows are experts, or else an expert and some of its rows.
+            return lambda rows, base: (
+                base + (b[rows] @ a[rows[0] if isinstance(rows, tuple) else rows]) * scale
+            )
         return lambda rows, base: base + (b[rows] @ a) * scale
 
     def target_names(self, modules: Sequence[str]) -> list[str]:
@@ -138,14 +151,20 @@ class Lora(Adapter):
         for path, value in trainable.items():
             value = np.asarray(sharding.gather(value)).astype(jnp.dtype(dtype))
             arrays |= dict(zip(peft_names(base, path), value if is_stacked(path) else [value], strict=True))
+        bare = [module for module in self.modules if weight_map.is_bare(base.family, module)]
         config: dict[str, Any] = {
             "peft_type": self.peft_type,
             "r": self.config.rank,
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
             "lora_dropout": self.config.dropout,
-            "target_modules": self.target_names(self.modules),
+            "target_modules": self.target_names([each for each in self.modules if each not in bare]),
             "bias": "none",
         }
+        if bare:  # peft refuses dropout beside these.
+            config |= {"lora_dropout": 0.0, "target_parameters": self._parameter_names(bare)}
+        if (experts := [*filter(is_expert, bare)]) and (rank := self.config.expert_rank):
+            config["rank_pattern"] = dict.fromkeys(self._parameter_names(experts), rank)
+            config["alpha_pattern"] = dict.fromkeys(config["rank_pattern"], alpha * rank / self.config.rank)
         if self.marker:
             config["alora_invocation_tokens"] = list(self.marker.tokens)
         if base.family.untouched:  # A vision tower's layers have the same names.
@@ -161,7 +180,10 @@ class Lora(Adapter):
                 arrays[f"{PREFIX}{weight_map.HEAD}.token_adapter.base_layer.bias"] = bias
             if _has_untied_rows(base):
                 _untie_rows(base, config["trainable_token_indices"], arrays)
-        return {"": PeftContents(config, arrays)}
+        return {"": PeftContents(config, as_wrapped(arrays))}
+
+    def _parameter_names(self, modules: Sequence[str]) -> list[str]:
+        return [name + ".weight" * ("experts." not in name) for name in self.target_names(modules)]
 
     def _open(self, folder: Path, adaptable: Sequence[str]) -> None:
         """Takes the rank, scale and targets of an adapter that peft or jaxft saved."""
@@ -171,14 +193,14 @@ class Lora(Adapter):
                 raise settings.refuse(name, "Supported: LoRA and rsLoRA with one rank and alpha.")
         if settings.values.get("init_lora_weights") not in _HARMLESS_INITIALISATIONS:
             raise settings.refuse("init_lora_weights", "It changes the base's weights. Convert it in peft.")
-        stored = peft_folder.list_tensors(folder, base.family)
+        stored = unwrapped(peft_folder.list_tensors(folder, base.family), settings)
         self._stored = {
-            name: stored[name] for name in stored if not weight_map.is_untouched(base.family, name)
+            name: stored[name] for name in stored if not base.is_untouched(name.removeprefix(PREFIX))
         }
         for name in stored.keys() - self._stored.keys():  # Training on text leaves a tower's B at zero.
             if ".lora_A." not in name and stored[name].read().any():
                 raise UserError(
-                    f"{folder} also tunes the vision tower ({name}), which jaxft would lose. "
+                    f"{folder} also tunes a part beside the text model ({name}), which jaxft would lose. "
                     "Merge it in peft, and start from the merged model."
                 )
         peft_folder.check_base(folder, base)
@@ -188,13 +210,14 @@ class Lora(Adapter):
         ):
             raise settings.refuse("alora_invocation_tokens", "It must list tokens of this model.")
         rank, alpha = settings.size("r"), settings.get("lora_alpha", float)
-        if settings.get("use_rslora", bool, False):
-            alpha *= math.sqrt(rank)
         found = [module for module in adaptable if self._stored.keys() & peft_names(base, f"{module}.lora_a")]
         if not found:
             raise UserError(f"{folder} adapts no layer of {base.source.name}. It is for another model.")
-        targets = tuple(self.target_names(found))
-        self.config = dataclasses.replace(self.config, rank=rank, alpha=alpha, targets=targets)
+        is_rs, expert_rank = settings.get("use_rslora", bool, False), self._read_patterns(settings, found)
+        alpha, targets = alpha * math.sqrt(rank) if is_rs else alpha, tuple(self.target_names(found))
+        self.config = dataclasses.replace(
+            self.config, rank=rank, alpha=alpha, targets=targets, expert_rank=expert_rank
+        )
         # peft keeps a tied head the same as a resized embedding, but gives each saved module its own copy.
         is_copied = settings.values.get("modules_to_save") and not settings.values.get("ensure_weight_tying")
         self._shares_tables = base.stored_spec.tied and not is_copied
@@ -212,6 +235,29 @@ class Lora(Adapter):
             if max(named, default=0) >= base.declared_spec.vocabulary:
                 raise UserError(f"{folder} trains rows of tokens that the model lacks. {_LIST_TOKENS}")
 
+    def _read_patterns(self, settings: ModelSettings, modules: Sequence[str]) -> int | None:
+        """The experts' rank, if it is their own. Notes how their scale differs from the rest's."""
+        usual = settings.size("r"), settings.get("lora_alpha", float)
+        power, ranks = 0.5 if settings.get("use_rslora", bool, False) else 1, set()
+        self._rescaled: dict[str, float] = {}
+        for module in modules:
+            for name, factor in zip(
+                self.base.module_names(module), peft_names(self.base, f"{module}.lora_b"), strict=True
+            ):
+                name += ".weight" * (weight_map.is_bare(self.base.family, module) and not is_expert(module))
+                keys = "rank_pattern", "alpha_pattern"
+                rank, alpha = (
+                    patterned(settings, key, name, each) for key, each in zip(keys, usual, strict=True)
+                )
+                if is_expert(module):
+                    self._rescaled[factor] = alpha / usual[1] * (usual[0] / rank) ** power
+                    ranks.add(int(rank))
+                elif (rank, alpha) != usual:
+                    raise settings.refuse(
+                        keys[rank == usual[0]], "Only experts may have a rank and alpha of their own."
+                    )
+        return max(ranks) if ranks - {usual[0]} else None
+
     def stored_weights(self, model: Model) -> Weights:
         """The stored adapter's weights, by path. A layer to train whole that it lacks is left out."""
         if not self.folders:
@@ -219,10 +265,10 @@ class Lora(Adapter):
         base, unread, weights = self.base, dict(self._stored), {}
         if _has_untied_rows(base):  # Copies, which `_untie_rows` made.
             unread = {name: unread[name] for name in unread if ".embed_tokens.token_adapter" not in name}
-        unwrapped = {peft_folder.plain_name(name): name for name in unread}
+        stored_as = {peft_folder.plain_name(name): name for name in unread}
         for path, array in model.abstract_trainable().items():
             module, _, leaf = path.rpartition(".")
-            names = [unwrapped.get(peft_folder.plain_name(name), name) for name in peft_names(base, path)]
+            names = [stored_as.get(peft_folder.plain_name(name), name) for name in peft_names(base, path)]
             if leaf == "new_rows":
                 weights[path] = base.table(module).rows(self.tokens)
                 self._put_listed_rows(module, weights[path], self.tokens, unread)
@@ -245,6 +291,12 @@ class Lora(Adapter):
         return weights
 
     def _take(self, name: str, shape: tuple[int, ...], unread: dict[str, tensors.Stored]) -> np.ndarray:
+        if len(shape) == 3 and name in unread:
+            with contextlib.suppress(ValueError, IndexError):  # It has some other shape.
+                factor = by_expert(name, unread[name].read().astype(np.float32), shape)
+                if unread[name].shape[".lora_A." in name] == shape[1 + (".lora_A." in name)]:
+                    del unread[name]
+                    return factor * np.float32(self._rescaled.get(name, 1))
         if name not in unread or unread[name].shape != shape:
             raise UserError(
                 f"{self.folders[0]} has no {name} of shape {shape}. It is for another model or other added "
@@ -274,18 +326,6 @@ class Lora(Adapter):
                 saved, kept = tensor.read(), np.setdiff1d(np.arange(len(own)), self.base.new_tokens)
                 return own.shape == saved.shape and np.array_equal(own[kept].astype(saved.dtype), saved[kept])
         return False
-
-
-def peft_names(base: BaseModel, path: str) -> list[str]:
-    """The tensors in a PEFT folder that hold the weight at `path`: one, or one for each layer."""
-    module, _, leaf = path.rpartition(".")
-    factor = leaf.removeprefix("lora_").upper()
-    if leaf == "new_rows":
-        leaf = "token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
-    elif leaf.startswith("lora_"):
-        leaf = f"lora_embedding_{factor}" if module == "embedding" else f"lora_{factor}.weight"
-    names = [weight_map.HEAD] if module == "head" else [name[:-1] for name in base.names(f"{module}.")]
-    return [f"{PREFIX}{name}.{leaf}" for name in names]
 
 
 def _has_untied_rows(base: BaseModel) -> bool:

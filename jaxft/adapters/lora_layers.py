@@ -15,10 +15,14 @@ from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, de
 class LoraLinear(Linear):
     def __init__(self, base: Linear, lora: AdapterConfig, path: str) -> None:
         self.weight, self.bias = base.weight, base.bias
-        (outputs, inputs), (output_axis, input_axis) = base.weight.get_value().shape, base.weight.axes
+        (*experts, outputs, inputs), (*axes, output_axis, input_axis) = (
+            base.weight.get_value().shape,
+            base.weight.axes,
+        )
+        rank = (experts and lora.expert_rank) or lora.rank
         a_rank, b_rank = (None, "rank") if input_axis == "width" else ("rank", None)
-        self.lora_a = declare((lora.rank, inputs), (a_rank, input_axis), AdapterParam)
-        self.lora_b = declare((outputs, lora.rank), (output_axis, b_rank), AdapterParam)
+        self.lora_a = declare((*experts, rank, inputs), (*axes, a_rank, input_axis), AdapterParam)
+        self.lora_b = declare((*experts, outputs, rank), (*axes, output_axis, b_rank), AdapterParam)
         self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
         self.stream = zlib.crc32(path.encode()) >> 1
         self.is_on: Any = nnx.data(None)  # [R, T]: the tokens that it acts on, if not on all.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxft.adapters.base import Change
 from jaxft.devices import sharding
+from jaxft.hf.tensors import Change
 from jaxft.models.base import Model
 from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, declare, project
 

@@ -15,8 +15,8 @@ from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.families.base import ModelSettings
 from jaxft.hf import peft_folder, tensors
+from jaxft.models.attention import KeysValues
 from jaxft.models.base import Model, Weights
-from jaxft.models.block import KeysValues
 from jaxft.models.layers import AdapterParam, declare, project
 from jaxft.models.spec import Spec
 
@@ -31,6 +31,11 @@ class PrefixTuning(Adapter):
 
     def __post_init__(self) -> None:
         config, base, plain, folders = self.config, self.base, self.plain, self.folders
+        if len(plain.spec.stacks) > 1 or plain.spec.has_states:
+            raise UserError(
+                f"Prefix tuning needs keys and values of one shape in every layer, and the layers of "
+                f"{base.source.name} differ. Use adapter.kind=lora."
+            )
         self._peft_shape = {
             "num_layers": plain.spec.layers,
             "num_attention_heads": plain.spec.key_value_heads,

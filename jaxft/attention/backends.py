@@ -107,7 +107,7 @@ def _obstacle(backend: str, device: Any, heads: Heads) -> str | None:
     if device.platform == "gpu" and nvidia_generation(device) < AMPERE:
         return f"needs an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     if heads.size > LARGEST_HEAD:
-        return f"takes head sizes up to {LARGEST_HEAD}, and the model's is {heads.size}"
+        return f"takes head sizes up to {LARGEST_HEAD}, and the model has heads of {heads.size}"
     if (dtype := jnp.dtype(heads.dtype).name) not in dtypes:
         return f"takes {' and '.join(dtypes)}, and model.dtype is {dtype}"
     return None

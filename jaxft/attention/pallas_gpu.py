@@ -29,6 +29,7 @@ class GpuKernel:
     forward_tiling: Tiling
     backward_tiling: Tiling
     interpret: bool = False
+    log_base = 2
 
     def forward(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask

@@ -26,6 +26,7 @@ class TpuKernel:
     block: int = 512
     """Tokens in a block of queries or keys: a multiple of 128."""
     interpret: Any = False
+    log_base = 2
 
     def forward(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask

@@ -7,6 +7,7 @@ Its public constructors want the mask while tracing, or else as a T-by-T array, 
 takes no saved log-sum-exp. So the block tables are built here, and its two passes are called directly.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ def can_express(mask: Mask) -> jax.Array:
 def forward(
     block: int, interpret: Any, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
 ) -> tuple[jax.Array, jax.Array]:
-    """Splash's forward pass. Returns the output [1, Q, H, D] and the natural log-sum-exp [1, H, Q]."""
+    """Splash's forward pass. Returns the output [1, Q, H, D] and the base-2 log-sum-exp [1, H, Q]."""
     row, count = _Row(block, interpret, query, key, value, mask), query.shape[1]
     with jax.default_matmul_precision(precision(query.dtype)):
         output, (log_sum,) = stock._splash_attention_forward(
@@ -40,7 +41,7 @@ def forward(
         )
     # Splash leaves an average or NaN where a query sees nothing.
     output, log_sum = jnp.where(row.is_query[:, None], output, 0), jnp.where(row.is_query, log_sum, 0)
-    return _tokens_first(output, count), log_sum[None, :, :count]
+    return _tokens_first(output, count), log_sum[None, :, :count] / math.log(2)
 
 
 def backward(
@@ -56,7 +57,8 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     row, padding = _Row(block, interpret, query, key, value, mask), -query.shape[1] % block
     output, d_output = (_heads_first(pad_axis(array, 1, padding)) for array in (output, d_output))
-    saved = *row.inputs, output, pad_axis(log_sum[0], 1, padding), row.tables(along=1), row.tables(along=0)
+    log_sum = pad_axis(log_sum[0] * math.log(2), 1, padding)
+    saved = *row.inputs, output, log_sum, row.tables(along=1), row.tables(along=0)
     with jax.default_matmul_precision(precision(query.dtype)):
         gradients = stock._splash_attention_bwd(save_residuals=False, res=saved, do=d_output, **row.options)
     d_query, d_key, d_value = gradients[3:6]

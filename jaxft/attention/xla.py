@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -22,11 +23,11 @@ class XlaKernel:
     block: int
     block_after_constants: int | None = None
     """Queries in a block where rows follow constant keys: neighbours there often see different ones."""
+    log_base = math.e
 
     def forward(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask
-    ) -> tuple[jax.Array, Any]:
-        """Returns the output [R, Q, H, D] and, in the blocks' layout, the log-sum-exp."""
+    ) -> tuple[jax.Array, jax.Array]:
         layout = _Layout(self, query, key, mask)
 
         def query_block(row: _Keys, queries: _Queries) -> tuple[jax.Array, jax.Array]:
@@ -52,7 +53,7 @@ class XlaKernel:
             return jax.lax.map(functools.partial(query_block, row[0]), row[1])
 
         output, log_sum = jax.lax.map(one_row, (layout.keys(key, value), layout.queries(query)))
-        return layout.join_queries(output), log_sum
+        return layout.join_queries(output), layout.join_queries(log_sum[..., None])[..., 0].swapaxes(1, 2)
 
     def backward(
         self,
@@ -61,7 +62,7 @@ class XlaKernel:
         value: jax.Array,
         mask: Mask,
         output: jax.Array,
-        log_sum: Any,
+        log_sum: jax.Array,
         d_output: jax.Array,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         layout = _Layout(self, query, key, mask)
@@ -101,6 +102,7 @@ class XlaKernel:
             zeros = jnp.zeros_like(row[0].key[skipped:].swapaxes(-1, -2), jnp.float32)
             return jax.lax.scan(functools.partial(query_block, row[0]), (zeros, zeros), row[1])
 
+        log_sum = layout.split_queries(log_sum.swapaxes(1, 2)[..., None])[..., 0]
         blocks = layout.queries(query), log_sum, layout.split_queries(d_output), layout.split_queries(delta)
         d_keys, d_query = jax.lax.map(one_row, (layout.keys(key, value), blocks))
         d_key, d_value = (layout.join_keys(d.swapaxes(-1, -2), skipped).astype(key.dtype) for d in d_keys)

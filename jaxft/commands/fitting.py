@@ -75,7 +75,7 @@ class OrdinaryStep:
         weights = state.abstract_state(model, optimizer), model.abstract_frozen()
         scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)]
         batch = _abstract_batch(config, model, self.target_length)
-        return make_step(model, optimizer).trace(*weights, batch, *scalars)
+        return make_step(model, optimizer, config.train.balance).trace(*weights, batch, *scalars)
 
 
 def room_here(model: Model) -> Room:
@@ -163,12 +163,15 @@ def state_bytes(config: Config, model: Model) -> int:
 
 def _kept_for_backward(config: Config, model: Model) -> int:
     """A lower bound on the bytes of activations on a device, which spares compiling what cannot fit."""
-    spec, mesh = model.spec, model.runtime.mesh
-    numbers = spec.width + spec.heads * spec.head_size  # A layer's input, and its attention's output.
-    if config.model.remat != "full":
-        numbers += spec.heads * spec.head_size + spec.mlp_width * (1 if spec.mlp == "plain" else 2)
+    numbers = 0
+    for stack in model.spec.stacks.values():
+        spec, attended = stack.spec, 0 if stack.spec.delta else stack.spec.heads * stack.spec.head_size
+        own = spec.width + attended  # A layer's input, and its attention's output.
+        if config.model.remat != "full":
+            own += attended + (0 if spec.experts else spec.mlp_width * (1 if spec.mlp == "plain" else 2))
+        numbers += own * (spec.encoder_layers or len(stack.layers))
     tokens = _microbatch_rows(config, model) * config.row_length
-    return tokens * (spec.encoder_layers or spec.layers) * numbers * model.runtime.dtype.itemsize // mesh.size
+    return tokens * numbers * model.runtime.dtype.itemsize // model.runtime.mesh.size
 
 
 def _microbatch_rows(config: Config, model: Model) -> int:

@@ -10,9 +10,11 @@ import jax
 from jaxft.adapters import make_adapter
 from jaxft.adapters.activation import with_own_marker
 from jaxft.adapters.adapted import AdaptedModel
+from jaxft.adapters.base import Adapter
 from jaxft.attention import backends
 from jaxft.attention.check import Heads
 from jaxft.attention.dispatch import xla_kernel
+from jaxft.attention.flash import LARGEST_HEAD
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
 from jaxft.data.marker import Marker
@@ -25,7 +27,7 @@ from jaxft.hf import peft_folder
 from jaxft.hf.base_model import Amendments, BaseModel
 from jaxft.hf.hub import find_model
 from jaxft.hf.vocabulary import has_tokenizer, is_untrained
-from jaxft.models.spec import Runtime
+from jaxft.models.spec import Runtime, Spec
 from jaxft.runs import checkpoints
 from jaxft.runs.folder import RunFolder
 from jaxft.system import terminal
@@ -64,6 +66,7 @@ def open_model(
     plain = base.architecture.model(base.declared_spec, runtime)
     adapter_keys = with_own_marker(config.adapter, base, config.tasks)
     adapter = make_adapter(adapter_keys, base, plain, prefixes, run.get("prefixes", ()))
+    _check_balance(config, base, adapter)
     if reopens:
         adapter.base_tokens = run.get("trained_rows", ())
         adapter.marker = adapter.marker and Marker(base.tokenizer, tuple(run["marker"]))
@@ -112,14 +115,38 @@ def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ())
     extents = mesh.Extents(spec.width, spec.heads, spec.mlp_width, config.row_length)
     devices = mesh.make_mesh(config.mesh, extents, described or jax.devices())
     dtype = precision.choose_dtype(config.model.dtype, device, base.unsafe_dtypes)
-    per_group = spec.heads // spec.key_value_heads
-    heads = Heads(per_group, spec.head_size, dtype, spec.windows, spec.attention_scale, spec.attention_cap)
+    name = base.architecture.attention_backend(config.model.attention)
     choose = backends.planned_kernel if described else backends.choose_kernel
-    kernel = choose(base.architecture.attention_backend(config.model.attention), device, heads)
-    if len(set(hosts.gather(repr(kernel)))) > 1:  # All hosts must run one program.
+    heads = _heads_by_size(spec, dtype)
+    kernels = {}
+    for size, each in heads.items():
+        is_exception = size > LARGEST_HEAD >= min(heads)  # A kernel that was asked for serves the others.
+        kernels[size] = choose("auto" if is_exception and name != "xla" else name, device, each)
+    if len(set(hosts.gather(repr(kernels)))) > 1:  # All hosts must run one program.
         terminal.warn("Attention: the kernel failed its check on another host, so all use xla.")
-        kernel = xla_kernel(device.platform)
-    return Runtime(devices, dtype, kernel, config.model.remat)
+        kernels = {}
+    kernel = kernels.pop(spec.head_size, xla_kernel(device.platform))
+    return Runtime(devices, dtype, kernel, config.model.remat, tuple(kernels.items()))
+
+
+def _heads_by_size(spec: Spec, dtype: Any) -> dict[int, Heads]:
+    heads: dict[int, Heads] = {}
+    for stack in (stack for stack in spec.stacks.values() if not stack.spec.delta):
+        size, per_group = stack.spec.head_size, spec.heads // stack.spec.key_value_heads
+        windows = tuple(dict.fromkeys((heads[size].windows if size in heads else ()) + stack.windows))
+        heads[size] = Heads(per_group, size, dtype, windows, spec.attention_scale, spec.attention_cap)
+    return heads
+
+
+def _check_balance(config: Config, base: BaseModel, adapter: Adapter) -> None:
+    asked = f"train.balance={config.train.balance}"
+    if not config.train.balance:
+        if base.settings.values.get("output_router_logits") and base.declared_spec.has_experts:
+            terminal.warn("config.json asks for the experts' balancing loss. To add it, set train.balance.")
+    elif not base.declared_spec.has_experts:
+        raise UserError(f"{asked} is for models with experts, and {base.source.name} has none.")
+    elif config.train.objective != "supervised" or adapter.marker:
+        raise UserError(f"{asked} needs train.objective=supervised, and an adapter that acts on every token.")
 
 
 def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tuple[int, Tuned]:

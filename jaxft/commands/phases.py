@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -18,16 +19,15 @@ from jaxft.data.stream import StepData, Stream, padded_rows
 from jaxft.devices import hosts, sharding
 from jaxft.devices.memory import Room, host_bytes, in_gib
 from jaxft.models.base import Model, Weights
-from jaxft.models.earlier import Reads
 from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tracking import summaries
 from jaxft.training import state
-from jaxft.training.constant_step import ConstantStep, make_microbatch
+from jaxft.training.constant_step import ConstantStep, empty_reads, make_microbatch
 from jaxft.training.loop import Phase
 from jaxft.training.optimizer import make_optimizer
 from jaxft.training.step import abstract_sums, make_step
-from jaxft.training.store import Store, abstract_pool
+from jaxft.training.store import Pool, Store
 
 # Of the memory that the weights leave on a device, and of the host's.
 _SHARE_FOR_PREFIXES = 0.25
@@ -65,7 +65,9 @@ def make_phases(
 
 def _ordinary_phase(config: Config, model: Model, stream: Stream, room: Room) -> Phase:
     settled, program = fitting.fit_here(config, model, fitting.OrdinaryStep(stream.target_length), room)
-    program = program or make_step(fitting.with_remat(model, settled), make_optimizer(config.optimizer))
+    program = program or make_step(
+        fitting.with_remat(model, settled), make_optimizer(config.optimizer), config.train.balance
+    )
     stream.train, mesh = settled.train, model.runtime.mesh
 
     def step(current: state.State, frozen: Weights, data: StepData, *scalars: Any) -> Any:
@@ -80,12 +82,13 @@ def _constant_phase(config: Config, model: Any, constant: ConstantStream, room: 
     settled, program = fitting.fit_here(config, model, sizes, room)
     model = fitting.with_remat(model, settled)
     on_host = int(_SHARE_FOR_PREFIXES * min(hosts.gather(host_bytes())))
-    store = Store(model, constant.prefixes, sizes.pool_tokens(settled, model, room), on_host)
+    tokens, count = sizes.pool_size(settled, model, room)
+    store = Store(model, constant.prefixes, tokens, on_host, count)
     sizes.describe_pool(settled, model, room)
     optimizer, program = make_optimizer(config.optimizer), program or make_microbatch(model)
     shards = sharding.shard_count(model.runtime.mesh, "row")
     data = functools.partial(constant.step_data, train=settled.train, row_shards=shards)
-    return Phase(constant.steps, data, ConstantStep(model, optimizer, program, store, constant.keys_in_a_row))
+    return Phase(constant.steps, data, ConstantStep(model, optimizer, program, store, constant))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,32 +104,32 @@ class StepOverConstants:
     def trace(self, config: Config, model: Any, room: Room) -> jax.stages.Traced:
         model, mesh = fitting.with_remat(model, config), model.runtime.mesh
         count = padded_rows(config.train, sharding.shard_count(mesh, "row")) // config.train.parts
-        rows = empty_batch(self.stream.row_length, count), Reads.empty(count, self.stream.keys_in_a_row)
+        rows = empty_batch(self.stream.row_length, count), empty_reads(model, self.stream, count)
         return make_microbatch(model).trace(
             abstract_sums(model),
             state.abstract_state(model, make_optimizer(config.optimizer)),
             model.abstract_frozen(),
-            abstract_pool(model, self.pool_tokens(config, model, room)),
+            Pool.abstract(model, *self.pool_size(config, model, room)),
             sharding.abstract_rows(rows, mesh),
             *(jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.float32, jnp.uint32, jnp.uint32)),
         )
 
-    def pool_tokens(self, config: Config, model: Any, room: Room) -> int:
-        """The prefix tokens on the devices: all, or those in the budget, but at least a microbatch's."""
+    def pool_size(self, config: Config, model: Any, room: Room) -> tuple[int, int]:
+        """The tokens and the prefixes on the devices: the budget's share, but a microbatch's at least."""
         left = _SHARE_FOR_PREFIXES * (room.capacity - fitting.state_bytes(config, model))
         budget = left if config.train.prefix_memory is None else config.train.prefix_memory * 2**30
-        shards = sharding.shard_count(model.runtime.mesh, "width")
-        allowed = int(budget // sharding.bytes_on_a_device(abstract_pool(model, shards))) * shards
+        whole = self.stream.stored_tokens(), len(self.stream.prefixes)
+        share = min(budget / max(sharding.bytes_on_a_device(Pool.abstract(model, *whole)), 1), 1)
         fewest = self.stream.most_in_a_microbatch(
             config.train, sharding.shard_count(model.runtime.mesh, "row")
         )
-        return max(min(allowed, self.stream.stored_tokens()), fewest)
+        return max(math.floor(share * whole[0]), fewest[0]), max(math.floor(share * whole[1]), fewest[1])
 
     def pool_bytes(self, config: Config, model: Any, room: Room) -> int:
-        return sharding.bytes_on_a_device(abstract_pool(model, self.pool_tokens(config, model, room)))
+        return sharding.bytes_on_a_device(Pool.abstract(model, *self.pool_size(config, model, room)))
 
     def describe_pool(self, config: Config, model: Model, room: Room) -> None:
-        tokens, size = self.pool_tokens(config, model, room), self.pool_bytes(config, model, room)
+        (tokens, _), size = self.pool_size(config, model, room), self.pool_bytes(config, model, room)
         if tokens < self.stream.stored_tokens():
             terminal.say(
                 f"The devices hold {tokens:,} prefix tokens at a time, in {in_gib(size)} each. The others "

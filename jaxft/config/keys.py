@@ -65,6 +65,9 @@ class ModelConfig:
 class AdapterConfig:
     kind: Literal["lora", "prefix", "none"] = key("lora", "`none` is full fine-tuning.")
     rank: int = key(16, "LoRA's rank.", minimum=1)
+    expert_rank: int | None = key(
+        None, "Its rank in each expert, at the same scale. Unset: `rank`.", minimum=1
+    )
     alpha: float = key(32.0, "LoRA's update is scaled by alpha / rank.", above=0)
     dropout: float = key(0.05, "Dropout on LoRA's input.", minimum=0, below=1)
     targets: tuple[str, ...] = key(
@@ -132,6 +135,11 @@ class TrainConfig:
     log_every: int = key(1, "Steps between training lines in `metrics.jsonl`.", minimum=1)
     objective: Literal["supervised", "dpo", "grpo"] = key(
         "supervised", "Learn the data's answers, its preferences, or what the task rewards."
+    )
+    balance: float = key(
+        0.0,
+        "The weight of a loss that spreads tokens evenly over the experts (`router_aux_loss_coef`).",
+        minimum=0,
     )
 
     @property

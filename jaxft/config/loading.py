@@ -150,7 +150,7 @@ def job_hash(config: Config) -> str:
 
 def job_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that say what is trained on what, as opposed to how long, how fast or where."""
-    job = re.compile(r"seed|train\.(rows_per_step|objective)|(model|adapter|tasks|data|dpo|grpo)\..*")
+    job = re.compile(r"seed|train\.(rows_per_step|objective|balance)|(model|adapter|tasks|data|dpo|grpo)\..*")
     free = {"model.attention", "model.remat", "model.dtype"}
     flat = flatten(values)
     return {name: value for name, value in flat.items() if job.fullmatch(name) and name not in free}

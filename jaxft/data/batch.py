@@ -2,7 +2,7 @@
 
 Axes, everywhere in jaxft: R rows, T tokens in a row, Q queries, K keys, H query heads, G key-value
 heads, D the size of a head, E the model's width, V the vocabulary, L layers, S decoding slots,
-P tokens in a tuned prefix, C keys that were computed before a row.
+P tokens in a tuned prefix, C keys that were computed before a row, X experts, A those that a token uses.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ class Batch(NamedTuple):
         target_index    1 1 3 0 0 0      the hidden state that predicts ...
         target_token    C D E . . .      ... this token
         target_weight   1 1 1 0 0 0      in this many examples
+        holders         2 2 1 1 1 0      the examples that each token is part of
 
     A token is the target of at most one entry, so T entries always suffice. Used entries come first.
     For T5, whose decoder runs over that list, it is cut to what the rows need.
@@ -33,5 +34,6 @@ class Batch(NamedTuple):
     target_index: Any  # [R, T]
     target_token: Any  # [R, T]
     target_weight: Any  # [R, T], float32
+    holders: Any  # [R, T], float32
     row_index: Any  # [R], the row's place in its step, which keys dropout on any mesh
     prefix_index: Any  # [R], the tuned prefix that the row's examples follow

@@ -46,20 +46,24 @@ class ConstantStream:
         self.row_length = _rounded(max(used_tokens(self.own, row) for row in rows), 64)
         self.keys_in_a_row = _rounded(max(self.stored_tokens([row]) for row in rows), 256)
         """The most prefix tokens that one row's examples follow."""
+        self.prefixes_in_a_row = max(len(self._followed([row])) for row in rows)
 
     def rows(self, done: int) -> list[Row]:
         return self._rows[done] if done < self.steps else self.ordinary.rows(done)
 
     def stored_tokens(self, rows: Sequence[Row] | None = None) -> int:
         """The tokens of the different prefixes that these rows follow, or else all of the run's."""
-        chosen = itertools.chain(*self._rows) if rows is None else rows
-        return sum(len(self.prefixes[n]) for n in {self.prefix_of[tree[0]] for row in chosen for tree in row})
+        return sum(len(self.prefixes[n]) for n in self._followed(rows))
 
-    def most_in_a_microbatch(self, train: TrainConfig, row_shards: int) -> int:
-        """The prefix tokens that must be on the devices at once."""
+    def _followed(self, rows: Sequence[Row] | None) -> set[int]:
+        chosen = itertools.chain(*self._rows) if rows is None else rows
+        return {self.prefix_of[tree[0]] for row in chosen for tree in row}
+
+    def most_in_a_microbatch(self, train: TrainConfig, row_shards: int) -> tuple[int, int]:
+        """The prefix tokens, and the prefixes, that must be on the devices at once."""
         size = padded_rows(train, row_shards) // train.parts
-        parts = (rows[first : first + size] for rows in self._rows for first in range(0, len(rows), size))
-        return max(map(self.stored_tokens, parts))
+        parts = [rows[first : first + size] for rows in self._rows for first in range(0, len(rows), size)]
+        return max(map(self.stored_tokens, parts)), max(len(self._followed(part)) for part in parts)
 
     def step_data(self, done: int, train: TrainConfig, row_shards: int) -> StepData:
         rows, count = self._rows[done], padded_rows(train, row_shards)

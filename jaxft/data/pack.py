@@ -46,9 +46,9 @@ def pack(
     Also returns, for each of `rows`, the index at which each of its sequences ends.
     """
     integers = [np.zeros((row_count, row_length), np.int32) for _ in range(5)]
-    weights = np.zeros((row_count, row_length), np.float32)
+    weights = np.zeros((2, row_count, row_length), np.float32)
     batch = Batch._make(
-        [*integers, weights, np.arange(row_count, dtype=np.int32), np.zeros(row_count, np.int32)]
+        [*integers, *weights, np.arange(row_count, dtype=np.int32), np.zeros(row_count, np.int32)]
     )
     ends = [
         _fill(Batch._make(array[number] for array in batch), sequences, row)
@@ -79,6 +79,7 @@ def _fill(out: Batch, sequences: Sequence[TokenSequence], row: Row) -> dict[int,
             out.tokens[new] = ids[shared:]
             out.positions[new] = np.arange(shared, len(ids))
             out.visible_until[path] = used
+            out.holders[path] += 1
             parents[path[1:]] = path[:-1]
             weights[path[1:]] += trained[1:]
             ends[index] = int(path[-1])

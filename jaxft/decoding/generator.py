@@ -18,10 +18,11 @@ from jaxft.decoding.residence import Residence
 from jaxft.decoding.sampling import Sampling, prompt_number
 from jaxft.decoding.slots import POOL_BLOCK, Cache, Slots, TokenLoop
 from jaxft.decoding.steering import Steering
+from jaxft.decoding.waypoints import empty_links
 from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.models.base import Weights
-from jaxft.models.earlier import Chunk, chunk_length, token_bytes
+from jaxft.models.earlier import Chunk, chunk_length, state_bytes, token_bytes
 
 Prompts = Sequence[Sequence[int]]
 Answers = list[list[list[int]]]  # Token ids, by prompt and then by sample
@@ -116,6 +117,7 @@ class Generator(BaseGenerator):
         self._keys = longest + model.prefix_length
         self._chunk = chunk_length(model.runtime, self._keys)
         for_a_slot = (self.max_new_tokens + _PLACES_FOR_A_SLOT) * token_bytes(model.spec, model.runtime)
+        for_a_slot += 2 * state_bytes(model.spec, model.runtime)  # Its own, and its prompt's.
         fitting = max(_BYTES_FOR_SLOTS * self._mesh.size // self._rows // for_a_slot, _FEWEST_SLOTS)
         self._slots = min(_MOST_SLOTS[sharding.platform(self._mesh)], 1 << (fitting.bit_length() - 1))
         places = self._keys + self._chunk + self._slots * _PLACES_FOR_A_SLOT
@@ -134,12 +136,13 @@ class Generator(BaseGenerator):
             weights: Weights, cache: Cache, slots: Slots, sees: jax.Array, allowed: jax.Array | None = None
         ) -> tuple[Slots, Cache]:
             loop = TokenLoop(model.bind(weights), self.sampling, self.stop_tokens, sees)
+            cache = cache.restarted(slots)
             slots, cache = (
                 loop.until_one_ends(slots, cache) if allowed is None else loop.step(slots, cache, allowed)
             )
             # Gathering what the loop leaves alone would not have to wait for it. CPU hosts then start the
             # two in different orders, and each waits for the other forever.
-            return slots._replace(noise=None, sample=None), cache
+            return slots._replace(noise=None, sample=None, state=None), cache
 
         self._start = jax.jit(start, out_shardings=placed)
         self._prefill = jax.jit(prefill, donate_argnums=1, out_shardings=placed)
@@ -205,7 +208,8 @@ class Generator(BaseGenerator):
             self._prepare(max(longest, min(1 << longest.bit_length(), self.packing.row_length)))
 
     def _empty_chunk(self) -> Chunk:
-        return Chunk.empty(self._rows, self._chunk, self._keys, self._places)
+        links = empty_links(self._rows, self._chunk) if self.model.spec.has_states else None
+        return Chunk.empty(self._rows, self._chunk, self._keys, self._places, links)
 
     def _empty_slots(self) -> tuple[Slots, np.ndarray]:
         """With the keys that each sees."""
@@ -226,6 +230,7 @@ class Generator(BaseGenerator):
             places=self._places,
             root=root,
             shares=shares,
+            has_states=self.model.spec.has_states,
         )
         return [lane([numbered[n] for n in run]) for run in np.array_split(range(len(prompts)), self._rows)]
 
@@ -237,7 +242,7 @@ class Generator(BaseGenerator):
         lanes, noise, weights = self._lanes(prompts), self._noise(prompts), self._residence.by_layer(weights)
         cache, (slots, sees) = self._start(weights, np.int32(prefix)), self._empty_slots()
         found: list[dict[int, list[int]]] = [{} for _ in prompts]
-        steering = Steering(self.model.spec.vocabulary)
+        steering = Steering(self.model.spec.vocabulary, replays=self.model.spec.has_states)
         while True:
             while any(lane.is_short(self._chunk) for lane in lanes):
                 chunk = self._empty_chunk()
@@ -246,8 +251,8 @@ class Generator(BaseGenerator):
                         lane.prefill(chunk, row)
                 cache = self._prefill(weights, cache, sharding.place_rows(chunk, self._mesh))
             for row, lane in enumerate(lanes):
-                for slot, (number, sample, path) in lane.admit():
-                    values = True, prompts[number][-1], len(path), noise[number], sample, 0, 0
+                for slot, (number, sample, path, state) in lane.admit():
+                    values = True, prompts[number][-1], len(path), noise[number], sample, state, 0, 0
                     for array, value in zip(slots, values, strict=True):
                         array[row, slot] = value
                     sees[row, slot], sees[row, slot, path] = False, True
@@ -257,11 +262,11 @@ class Generator(BaseGenerator):
                 return [[samples[number] for number in sorted(samples)] for samples in found]
             inputs = (slots, sees, steering.allowed(slots)) if starts else (slots, sees)
             after, cache = self._decode(weights, cache, *sharding.place_rows(inputs, self._mesh))
-            after = jax.device_get(after)._replace(noise=slots.noise, sample=slots.sample)
+            after = jax.device_get(after)._replace(noise=slots.noise, sample=slots.sample, state=slots.state)
             slots = Slots._make(map(np.array, after))
             steering.advance(slots)
             for row, slot in np.argwhere(was_busy & ~slots.is_busy):
-                number, sample, _ = lanes[row].release(slot)
+                number, sample, *_ = lanes[row].release(slot)
                 found[number][sample] = self._until_stop(
                     slots.answer[row, slot, : slots.count[row, slot]].tolist()
                 )

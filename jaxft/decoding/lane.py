@@ -1,5 +1,6 @@
 """The host's bookkeeping for one row of decoding slots: what to prefill next, and which answer is where."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxft.data.rows import common_prefix
+from jaxft.decoding.waypoints import NO_STATE, Waypoints
 from jaxft.models.earlier import Chunk
 
 
@@ -17,6 +19,8 @@ class Request(NamedTuple):
     sample: int
     path: np.ndarray
     """The places of the keys that it sees: any tuned prefix's, and all its prompt's but the last."""
+    state: int
+    """The place of the state after those, in a model that has states."""
 
 
 class Lane:
@@ -34,9 +38,16 @@ class Lane:
         places: int,
         root: int,
         shares: bool,
+        has_states: bool = False,
     ) -> None:
         """`prompts` are numbers with their ids. The pool's first `root` `places` hold a tuned prefix."""
-        self._waiting, self._samples, self._root, self._shares = deque(prompts), samples, root, shares
+        self._waiting, self._samples, self._root = deque(prompts), samples, root
+        pairs = itertools.pairwise(ids[:-1] for _, ids in prompts)
+        # How much each prompt that has not been begun has in common with the one before it.
+        self._shared = np.array([0, *(common_prefix(*pair) if shares else 0 for pair in pairs)])[
+            : len(prompts)
+        ]
+        self._states = Waypoints(slots) if has_states else None
         self._ready: deque[Request] = deque()
         self.slots: list[Request | None] = [None] * slots
         self._users = np.zeros(places, np.int32)
@@ -44,7 +55,8 @@ class Lane:
         self._path, self._ids = np.arange(root), np.zeros(0, np.int32)
 
     def can_prefill(self, length: int) -> bool:
-        return bool(self._waiting) and len(self._free()) >= length
+        has_room = not self._states or self._states.has_room()
+        return bool(self._waiting) and has_room and len(self._free()) >= length
 
     def is_short(self, length: int) -> bool:
         """Whether a slot would stay empty unless a chunk of this `length` is prefilled."""
@@ -54,11 +66,19 @@ class Lane:
         """Lists the tree's next tokens in that row of the chunk."""
         earlier, used = self._path, 0
         free, until = self._free()[: chunk.tokens.shape[1]], np.zeros_like(self._users)
-        while self._waiting and used < len(free):
-            number, ids = self._waiting[0]
+        states = self._states
+
+        def token_at(depth: int) -> int:
+            """The index in the chunk of the path's token at this depth, counted from 1."""
+            return int(np.searchsorted(free, self._path[depth - 1])) if depth else 0
+
+        if states:
+            states.begin(chunk.reads.links, row, len(self._path))
+        while self._waiting and used < len(free) and not (states and states.is_full()):
+            (number, ids), depth = self._waiting[0], len(self._path)
             if ids is not self._ids:
-                shared = common_prefix(self._ids[:-1], ids[:-1]) if self._shares else 0
-                self._path, self._ids = self._path[: self._root + shared], ids
+                depth, self._shared, self._ids = self._root + int(self._shared[0]), self._shared[1:], ids
+            self._path = self._path[: states.branch(depth, used) if states else depth]
             new = ids[len(self._path) - self._root : -1][: len(free) - used]
             places = free[used : used + len(new)]
             chunk.put(row, used, new, places, len(self._path), self._root + len(ids))
@@ -66,8 +86,13 @@ class Lane:
             until[self._path] = used
             if len(self._path) == self._root + len(ids) - 1:
                 self._waiting.popleft()
-                self._ready.extend(Request(number, sample, self._path) for sample in range(self._samples))
-                self._users[self._path] += self._samples
+                depth, samples = len(self._path), self._samples
+                state = states.hold(depth, token_at(depth), samples) if states else NO_STATE
+                self._ready.extend(Request(number, sample, self._path, state) for sample in range(samples))
+                self._users[self._path] += samples
+        if states:
+            goes_on = bool(self._waiting) and self._waiting[0][1] is self._ids
+            states.end(len(self._path), token_at, self._shared, goes_on=goes_on)
         chunk.visible_until[row, :used] = until[free[:used]]
         chunk.reads.put(row, 0, earlier, 0, until[earlier])
 
@@ -83,6 +108,8 @@ class Lane:
         request, self.slots[slot] = self.slots[slot], None
         assert request
         self._users[request.path] -= 1
+        if self._states:
+            self._states.release(request.state)
         return request
 
     def _free(self) -> np.ndarray:

@@ -54,7 +54,7 @@ class Residence:
         return weights | {
             path: ByLayer(list(jnp.unstack(array)))
             for path, array in weights.items()
-            if self.is_by_layer and is_stacked(path) and array.ndim == 3
+            if self.is_by_layer and is_stacked(path) and array.ndim >= 3
         }
 
     def planned(self, weights: Weights, free: int) -> tuple[Weights, int]:

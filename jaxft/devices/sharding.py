@@ -19,6 +19,8 @@ MESH_AXES: dict[str, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocabulary": ("tensor",),
+    "expert": ("tensor",),
+    "state_heads": ("context", "tensor"),  # A state runs along a whole row, so its tokens cannot be split.
 }
 
 

@@ -1,23 +1,24 @@
 """Writes a tuned model as a Hugging Face folder, and checks what it wrote."""
 
 import dataclasses
+import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxft.adapters import new_rows
-from jaxft.adapters.base import Change
 from jaxft.devices import hosts, sharding
 from jaxft.errors import UserError
 from jaxft.exports.companions import exported_config, write_companions
 from jaxft.exports.tuned import Tuned
-from jaxft.hf import nf4, tensors
+from jaxft.hf import experts, tensors
 from jaxft.hf.base_model import BaseModel
 from jaxft.hf.hub import find_model
+from jaxft.hf.tensors import Change
 from jaxft.models.base import is_stacked
 from jaxft.system import storage, terminal
 
@@ -59,6 +60,18 @@ class Drift:
         return f"rounding error: {self.share:.1%} of the update, at most {self.largest:.2g} on a weight"
 
 
+class _Tensor(NamedTuple):
+    """One of the export's."""
+
+    stored: tensors.Stored
+    """Its values in the base, as the model held them."""
+    original: tensors.Stored | None
+    """Those before they were quantised on loading, if they were."""
+    path: str
+    """In the decoder. Tensors that it does not use have none."""
+    layer: int | None
+
+
 def export_merged(
     tuned: Tuned, out: storage.Place, dtype: str | None = None, shard_bytes: int = tensors.SHARD_BYTES
 ) -> Drift:
@@ -72,8 +85,8 @@ def export_merged(
         raise UserError(f"{reason} Use --format peft.")
     tuned.base.check_tensors(tuned.model)
     tied = tuned.model.spec.tied and not {"embedding", "head"} & {*tuned.adapter.modules}
-    exported = {name: (stored, path, layer) for name, stored, path, layer in _exported_tensors(tuned, tied)}
-    if not dtype and (share := _sampled_drift(tuned, exported.values())) > _NOTABLE_DRIFT:
+    exported, change_of = dict(_exported_tensors(tuned, tied)), _changes(tuned)
+    if not dtype and (share := _sampled_drift(change_of, exported.values())) > _NOTABLE_DRIFT:
         dtype = "float32"
         terminal.say(
             f"The export is in float32, since rounding to the base's dtype would err by about {share:.0%} "
@@ -81,12 +94,12 @@ def export_merged(
         )
     drift, digests = Drift(), {}
 
-    def blocks(name: str, stored: tensors.Stored, path: str, layer: int | None) -> Iterator[np.ndarray]:
-        change, digests[name] = _gather_change(tuned, path, layer), hashlib.sha1()
+    def blocks(name: str, tensor: _Tensor) -> Iterator[np.ndarray]:
+        (stored, original, path, _), change, digests[name] = tensor, change_of(tensor), hashlib.sha1()
         for rows in tensors.row_blocks(stored.shape):
             block = stored.read([rows])
-            if isinstance(stored, nf4.QuantizedOnLoad):
-                drift.add_quantization(stored.original.read([rows]), block)
+            if original:
+                drift.add_quantization(original.read([rows]), block)
             if change or block.dtype != stored_as(stored, path):
                 base = block.astype(np.float32)
                 exact = change(rows, base) if change else base
@@ -101,12 +114,12 @@ def export_merged(
         return jnp.dtype(dtype) if dtype and path else stored.dtype
 
     pending = [
-        tensors.Pending(name, stored.shape, stored_as(stored, path), blocks(name, stored, path, layer))
-        for name, (stored, path, layer) in exported.items()
+        tensors.Pending(name, each.stored.shape, stored_as(each.stored, each.path), blocks(name, each))
+        for name, each in exported.items()
     ]
     if not hosts.is_first():
         for name in tensors.split_files(pending, shard_bytes).tensor_to_filename:  # In the order of writing.
-            _gather_change(tuned, *exported[name][1:])
+            change_of(exported[name])
         return drift
     with storage.staged_folder(out) as folder:
         tensors.write_folder(folder, pending, shard_bytes)
@@ -117,7 +130,7 @@ def export_merged(
         if written.declared_spec != expected_spec:
             raise RuntimeError(f"The config.json for {out} does not describe the model that was trained.")
         meant = {(each.name, each.shape, each.dtype, digests[each.name].digest()) for each in pending}
-        read_back = (written.tensors | written.untouched).values()
+        read_back = written.on_disk.values()
         found = {(each.name, each.shape, each.dtype, _digest(each)) for each in read_back}
         if different := sorted(name for name, *_ in found ^ meant):
             raise RuntimeError(
@@ -137,13 +150,14 @@ def export_merged(
     return drift
 
 
-def _sampled_drift(tuned: Tuned, exported: Iterable[tuple[tensors.Stored, str, int | None]]) -> float:
+def _sampled_drift(change_of: Callable[[_Tensor], Change | None], exported: Iterable[_Tensor]) -> float:
     """`Drift.share` in the base's dtypes, over the first rows of the first, middle and last layers."""
-    stacked = [(stored, path, layer) for stored, path, layer in exported if layer is not None]
-    last, drift = max(layer for *_, layer in stacked), Drift()
-    for stored, path, layer in stacked:
-        if layer in (0, last // 2, last) and stored.dtype != np.float32:
-            change, rows = _gather_change(tuned, path, layer), next(iter(tensors.row_blocks(stored.shape)))
+    stacked = {(each.path, each.layer): each for each in exported if each.layer is not None}  # One expert's.
+    last, drift = max(layer for _, layer in stacked), Drift()
+    for tensor in stacked.values():
+        stored = tensor.stored
+        if tensor.layer in (0, last // 2, last) and stored.dtype != np.float32:
+            change, rows = change_of(tensor), next(iter(tensors.row_blocks(stored.shape)))
             if change and hosts.is_first():
                 base = stored.read([rows]).astype(np.float32)
                 with np.errstate(over="ignore"):
@@ -151,11 +165,7 @@ def _sampled_drift(tuned: Tuned, exported: Iterable[tuple[tensors.Stored, str, i
     return hosts.on_first(lambda: drift.share)
 
 
-def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.Stored, str, int | None]]:
-    """Each tensor's name, the base's tensor that it comes from, and its path and layer in the decoder.
-
-    Those beside the text model have no path.
-    """
+def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, _Tensor]]:
     base, model, paths = tuned.base, tuned.model, tuned.model.base_paths()
     if model.spec.tied and (not tied or base.names("head.weight")[0] in base.tensors):
         paths.append("head.weight")
@@ -163,10 +173,28 @@ def _exported_tensors(tuned: Tuned, tied: bool) -> Iterator[tuple[str, tensors.S
     for path in paths:
         sources = base.names(model.stored_at(path))
         for layer, (name, source) in enumerate(zip(base.names(path), sources, strict=True)):
-            stored = base.quantized(source) if path in quantized else base.tensors[source]
-            yield base.name_on_disk(name), stored, path, layer if is_stacked(path) else None
+            stored = base.tensors[source]
+            held = base.quantized(source) if path in quantized else stored
+            for own_name, view in experts.pieces(base.name_on_disk(name), stored):
+                original = None if held is stored else view(stored)
+                yield own_name, _Tensor(view(held), original, path, layer if is_stacked(path) else None)
     for name, stored in base.untouched.items():
-        yield name, stored, "", None
+        yield name, _Tensor(stored, None, "", None)
+
+
+def _changes(tuned: Tuned) -> Callable[[_Tensor], Change | None]:
+    """Gives each tensor's change. That of a layer's experts is collected once, if they come in a row."""
+    gathered = functools.lru_cache(maxsize=1)(functools.partial(_gather_change, tuned))
+
+    def change_of(tensor: _Tensor) -> Change | None:
+        change, stored = gathered(tensor.path, tensor.layer), tensor.stored
+        return (
+            stored.changed(change)
+            if change and isinstance(stored, experts.Part | experts.Transposed)
+            else change
+        )
+
+    return change_of
 
 
 def _gather_change(tuned: Tuned, path: str, layer: int | None) -> Change | None:

@@ -9,7 +9,7 @@ from jaxft.errors import UserError
 from jaxft.families.architectures import Architecture
 from jaxft.models.layers import ACTIVATIONS
 from jaxft.models.rope import TYPES, Rope
-from jaxft.models.spec import LayerKind, Spec
+from jaxft.models.spec import Experts, LayerKind, Spec
 from jaxft.system import storage
 
 REQUIRED: Any = object()
@@ -90,6 +90,14 @@ class ModelSettings:
         sliding = LayerKind(self.size("sliding_window", None), rope)
         return tuple(sliding if each == SLIDING else LayerKind() for each in types)
 
+    def experts(self, width_key: str, active_key: str = "num_experts_per_tok", **options: Any) -> Experts:
+        names = "num_local_experts", "num_experts"  # transformers takes either, and saves its own choice.
+        stated = [name for name in names if name in self.values] or [n for n in names if n in self.defaults]
+        count, active = self.size(stated[0]), self.size(active_key)
+        if active > count:
+            raise self.refuse(active_key, f"There are only {count} experts.")
+        return Experts(count=count, active=active, width=self.size(width_key), **options)
+
     def refuse(self, name: str, reason: str) -> UserError:
         return UserError(f"{self.source}: {name}={self.values.get(name)!r} is not supported. {reason}")
 
@@ -128,7 +136,7 @@ class Family:
     old_rope_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The top-level spellings of `rope_theta` and `partial_rotary_factor`, where the family has its own."""
     rope_types: tuple[str, ...] = TYPES
-    """The RoPE types that transformers accepts for the family."""
+    """The RoPE types that transformers accepts for the family. With none, its RoPE cannot be changed."""
     unsafe_dtypes: tuple[str, ...] = ()
     """The 16-bit types that spoil the family's published models, which `model.dtype=auto` avoids."""
     modules_for: Callable[[ModelSettings], Mapping[str, str]] | None = None
@@ -140,6 +148,11 @@ class Family:
     sliding_base_key: str = ""
     """Where sliding layers have a RoPE of their own, the key of its base in transformers 4."""
     old_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """From how stored tensors' names may start, to how they do in `modules`."""
+    """From how stored tensors' names may start, to how they do in `modules`. A dot first means anywhere."""
     untouched: tuple[str, ...] = ()
     """The modules beside the text model, which are exported as they are."""
+    expert_matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    """Their names, in checkpoints that store each expert on its own."""
+    transposes_experts: bool = False
+    bare_router: bool = True
+    """Whether transformers holds the router as a parameter rather than as a linear layer."""

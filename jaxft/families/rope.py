@@ -4,6 +4,7 @@ transformers 4 spells it `rope_theta` and `rope_scaling`, and 5 `rope_parameters
 rewritten values and the export stores them, so the two cannot disagree.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -45,6 +46,19 @@ def read_sliding_rope(settings: ModelSettings, head_size: int, base_key: str) ->
     if rope.type in ("dynamic", "longrope"):
         raise settings.refuse("rope_parameters", "The RoPE of layers with a window cannot depend on length.")
     return rope
+
+
+def read_rope_of(settings: ModelSettings, layer_type: str, head_size: int) -> Rope:
+    """The RoPE of one type of layer, in a family whose files always give one for each."""
+    parameters = ModelSettings(_of_layers(settings, layer_type), f"{settings.source}, RoPE of {layer_type}")
+    base, kind = parameters.positive("rope_theta"), parameters.get("rope_type", str, "default")
+    rope = Rope(size=head_size, base=base, original_length=settings.size(_LIMIT))
+    if kind == "default":
+        return rope
+    if kind != "proportional":
+        raise parameters.refuse("rope_type", "Supported in this family: default, proportional.")
+    turning = int(parameters.positive("partial_rotary_factor", 1.0) * head_size // 2)
+    return dataclasses.replace(rope, type=kind, factor=parameters.positive("factor", 1.0), turning=turning)
 
 
 def read_rope(settings: ModelSettings, head_size: int, fraction: float | None = None) -> Rope:
@@ -100,9 +114,14 @@ def _attention_factor(parameters: ModelSettings, factor: float, original_length:
 def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, length: int) -> ModelSettings:
     """Rewrites the settings to reach `length` by `config`, in the spellings of both transformers 4 and 5."""
     spec, values = family.read_spec(settings), dict(settings.values)
-    if not spec.rope.size:
+    if not (spec.rope.size and family.rope_types):
         if config != RopeConfig():
-            raise UserError("model.rope is set, but this model has no RoPE. It takes any length as it is.")
+            cause = (
+                "'s RoPE cannot be changed"
+                if spec.rope.size
+                else " has no RoPE. It takes any length as it is"
+            )
+            raise UserError(f"model.rope is set, but this model{cause}.")
         return settings
     rope, limit = spec.rope, settings.size(_LIMIT)
     scaling = rope_parameters(settings) | {"rope_type": rope.type}
@@ -125,7 +144,8 @@ def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, leng
                 f"transformers cannot run this family with model.rope.type={config.type}. Use: {choices}."
             )
         original = round(limit / rope.factor) if rope.type == "linear" else rope.original_length
-        scaling = _scaling(config, rope, scaling if rope.type == config.type else {}, original, length)
+        kept = {name: scaling[name] for name in scaling if rope.type == config.type or "mrope" in name}
+        scaling = _scaling(config, rope, kept, original, length)
         # Dynamic scaling starts at the limit, so that must stay. Past it transformers runs all the same.
         limit = original if config.type == "dynamic" else max(length, round(original * scaling["factor"]))
         if _ORIGINAL in values or config.type == "longrope":

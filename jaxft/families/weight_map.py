@@ -1,6 +1,6 @@
 """Translates the decoder's paths to transformers' names for tensors and modules.
 
-The decoder keeps PyTorch's layouts, so one table serves loading and export, and no value is rearranged.
+The decoder keeps PyTorch's layouts, so one table serves loading and export.
 """
 
 import re
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxft.errors import UserError, suggest
 from jaxft.families.base import Family
-from jaxft.models.base import is_stacked
+from jaxft.models.base import in_first_stack, is_expert, is_stacked
 
 HEAD = "lm_head"
 """The head's module in transformers, also where its tensor is stored under another name."""
@@ -24,45 +24,67 @@ def is_buffer(name: str) -> bool:
     return bool(_BUFFER.fullmatch(name))
 
 
-def is_untouched(family: Family, name: str) -> bool:
-    """Whether a tensor of the model, or of an adapter, belongs to a part beside the text model."""
-    return any(part in name.split(".") for part in family.untouched)
-
-
 def renamed(name: str, prefixes: Mapping[str, str]) -> str:
-    return next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
+    found = (old for old in prefixes if name.startswith(old) or (old[0] == "." and old in name))
+    return next((name.replace(old, prefixes[old], 1) for old in found), name)
 
 
-def tensor_names(family: Family, path: str, layers: int) -> list[str]:
-    """The checkpoint's name for the tensor at `path`; for a stacked path, one name for each layer."""
+def module_name(family: Family, module: str) -> str:
+    return family.modules[in_first_stack(module)]
+
+
+def module_names(family: Family, module: str, layers: Sequence[int]) -> list[str]:
+    """transformers' name for a module; for one in a stack, that in each of its `layers`."""
+    template = module_name(family, module)
+    return [template.format(i=index) for index in layers] if "{i}" in template else [template]
+
+
+def tensor_names(family: Family, path: str, layers: Sequence[int]) -> list[str]:
     module, _, leaf = path.rpartition(".")
-    template = f"{family.modules[module]}.{leaf}"
-    return [template.format(i=index) for index in range(layers)] if "{i}" in template else [template]
+    end = {"weight": "", "bias": "_bias"}[leaf] if is_expert(path) else f".{leaf}"
+    return [name + end for name in module_names(family, module, layers)]
+
+
+def is_bare(family: Family, module: str) -> bool:
+    """Whether transformers holds this matrix as a parameter, which peft reaches by `target_parameters`."""
+    return is_expert(module) or (module.endswith(".router") and family.bare_router)
 
 
 def target_name(family: Family, module: str) -> str:
     """A module as peft's `target_modules` names it."""
-    name = HEAD if module == "head" else family.modules[module]
+    name = HEAD if module == "head" else module_name(family, module)
     short = name.rpartition(".")[2]
     is_ambiguous = sum(other.endswith(f".{short}") for other in family.modules.values()) > 1
+    # Where there are experts, peft takes an MLP's short names for theirs too.
+    is_ambiguous |= any(map(is_expert, family.modules)) and bool(re.search(r"\.(mlp|mixture)\.", module))
     return name.rpartition("{i}.")[2] if is_ambiguous else short
 
 
 def find_targets(
     family: Family, targets: Sequence[str], modules: Sequence[str], key: str = "adapter.targets"
 ) -> tuple[str, ...]:
-    """The `modules` that peft would take `targets`, the value of the config's `key`, to mean."""
+    """The `modules` that `targets`, the value of the config's `key`, name by the ends of their names."""
+
+    def names(module: str) -> list[str]:
+        own = module_name(family, module)
+        if not is_expert(module):
+            return [own]
+        separate = family.expert_matrices[:2] if module.endswith(".up") else family.expert_matrices[2:]
+        return [own, *(f"{own.rpartition('.')[0]}.{each}" for each in separate)]
+
     chosen = set()
     for target in targets:
         if target == "all-linear":
-            found = [module for module in modules if is_stacked(module)]
+            found = [each for each in modules if is_stacked(each) or each.startswith("layer_inputs.")]
+            found = [each for each in found if not each.endswith(".router")]
         elif target == HEAD:
             found = ["head"]
         else:
-            found = [module for module in modules if f".{family.modules[module]}".endswith(f".{target}")]
+            end = "." + target.removesuffix(".weight")
+            found = [module for module in modules if any(f".{name}".endswith(end) for name in names(module))]
         if not found:
-            names = {"all-linear", *(target_name(family, module).rpartition(".")[2] for module in modules)}
-            raise UserError(f"{key}: this model has no layer {target!r}. {suggest(target, names)}")
+            known = {"all-linear", *(target_name(family, module).rpartition(".")[2] for module in modules)}
+            raise UserError(f"{key}: this model has no layer {target!r}. {suggest(target, known)}")
         chosen.update(found)
     return tuple(sorted(chosen))
 

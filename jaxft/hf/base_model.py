@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from jaxft.errors import UserError
 from jaxft.families import read_family, weight_map
 from jaxft.families.rope import apply_rope, trained_length
 from jaxft.hf import nf4, tensors
+from jaxft.hf.experts import Joined, Part, join_experts
 from jaxft.hf.hub import Source
 from jaxft.hf.tensors import Stored, load_array
 from jaxft.hf.vocabulary import Resized, add_tokens, load_tokenizer, read_template
@@ -90,43 +92,64 @@ class BaseModel:
         """A module's layers are held alike, so one that bitsandbytes skipped in any layer is kept in all."""
         if self.config.quantize == "none" and not self.is_saved_quantized:
             return None
-        kept, old_names = (
-            {*self.family.never_quantized},
-            {new: old for old, new in self.family.old_prefixes.items()},
-        )
-        for module in filter(is_stacked, self.family.modules):
-            names = weight_map.tensor_names(self.family, f"{module}.", self.stored_spec.depth(module))
-            names += [weight_map.renamed(name, old_names) for name in names]
-            if any(f".{skipped}." in f".{name}" for name in names for skipped in self._skipped or ()):
-                kept.add(module)
+        kept, old_names = set(), {new: old for old, new in self.family.old_prefixes.items()}
+        for own in filter(is_stacked, self.family.modules):
+            for stack in self.stored_spec.stacks:
+                module = re.sub("^layers", stack, own)
+                names = weight_map.module_names(self.family, module, self.stored_spec.layers_of(module))
+                names += [weight_map.renamed(name, old_names) for name in names]
+                is_skipped = any(
+                    f".{skipped}." in f".{name}." for name in names for skipped in self._skipped or ()
+                )
+                if is_skipped or own in self.never_quantized:
+                    kept.add(module)
         return Quantization(frozenset(kept))
 
+    @property
+    def never_quantized(self) -> set[str]:
+        return {*self.family.never_quantized, *["layers.mixture.router"] * self.family.bare_router}
+
     @functools.cached_property
-    def _on_disk(self) -> dict[str, Stored]:
+    def on_disk(self) -> dict[str, Stored]:
         self.source.fetch_weights()
         return nf4.join_saved(tensors.list_folder(self.source.folder))
 
+    @functools.cached_property
+    def _unused(self) -> tuple[str, ...]:
+        """Files may hold weights for the keys and values of layers that reuse another's. These, by name."""
+        reusing = [
+            name for name, stack in self.stored_spec.stacks.items() if stack.spec.keys_from is not None
+        ]
+        modules = (f"{name}.attention.{part}" for name in reusing for part in ("key", "value", "key_norm"))
+        return tuple(f"{name}." for module in modules for name in self.module_names(module))
+
+    def is_untouched(self, name: str) -> bool:
+        """Whether a tensor of the model, or of an adapter, plays no part in running the text model."""
+        is_beside = not {*name.split(".")}.isdisjoint(self.family.untouched)
+        return is_beside or name.startswith(self._unused)
+
     @property
     def untouched(self) -> dict[str, Stored]:
-        """The tensors beside the text model's, such as a vision tower's."""
-        return {
-            name: each for name, each in self._on_disk.items() if weight_map.is_untouched(self.family, name)
-        }
+        """The tensors that are exported as they are, such as a vision tower's."""
+        return {name: each for name, each in self.on_disk.items() if self.is_untouched(name)}
+
+    @functools.cached_property
+    def _names_on_disk(self) -> dict[str, str]:
+        prefixes = self.family.old_prefixes
+        is_old = any(weight_map.renamed(name, prefixes) != name for name in self.on_disk)
+        return {new: old for old, new in prefixes.items() if is_old}
 
     def name_on_disk(self, name: str) -> str:
         """How this checkpoint spells one of `names`."""
-        prefixes = self.family.old_prefixes
-        is_old = any(each.startswith(tuple(prefixes)) for each in self._on_disk)
-        return weight_map.renamed(name, {new: old for old, new in prefixes.items()}) if is_old else name
+        return weight_map.renamed(name, self._names_on_disk)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Stored]:
         """The text model's tensors, by their `names`."""
-        stored = {
-            weight_map.renamed(name, self.family.old_prefixes): tensor
-            for name, tensor in self._on_disk.items()
-            if not weight_map.is_untouched(self.family, name)
-        }
+        used = join_experts(
+            self.family, {n: each for n, each in self.on_disk.items() if not self.is_untouched(n)}
+        )
+        stored = {weight_map.renamed(name, self.family.old_prefixes): each for name, each in used.items()}
         if self._unties and (embedding := stored.get(self.names("embedding.weight")[0])):
             stored.setdefault(self.names("head.weight")[0], embedding)
         for path in (
@@ -143,7 +166,7 @@ class BaseModel:
     def spec(self) -> Spec:
         """The declared spec, with what only the tensors tell. A head unlike the embedding is not tied."""
         spec = self.declared_spec
-        saved = next((each for each in self.tensors.values() if isinstance(each, nf4.SavedQuantized)), None)
+        saved = next((each for each in self.on_disk.values() if isinstance(each, nf4.SavedQuantized)), None)
         if spec.quantization and saved:
             spec = dataclasses.replace(
                 spec, quantization=dataclasses.replace(spec.quantization, rounding=saved.rounding)
@@ -218,7 +241,10 @@ class BaseModel:
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     def names(self, path: str) -> list[str]:
-        return weight_map.tensor_names(self.family, path, self.declared_spec.depth(path))
+        return weight_map.tensor_names(self.family, path, self.stored_spec.layers_of(path))
+
+    def module_names(self, module: str) -> list[str]:
+        return weight_map.module_names(self.family, module, self.stored_spec.layers_of(module))
 
     def table(self, module: str) -> Stored:
         """The weight of the `embedding` or the `head`."""
@@ -249,11 +275,15 @@ class BaseModel:
                     f"{self.source.name}: {name} has shape {found}, but config.json implies {shape}."
                 )
 
-    def quantized(self, name: str) -> nf4.Nf4Matrix:
+    def quantized(self, name: str) -> Stored:
         """One of `tensors`, as a model that holds it in 4 bits sees it."""
         tensor = self.tensors[name]
         if isinstance(tensor, nf4.Nf4Matrix):
             return tensor
+        if len(tensor.shape) == 3:  # Experts. bitsandbytes leaves them as they are, unless each is a layer.
+            is_saved = isinstance(tensor, Joined) and isinstance(tensor.matrices[0][0], nf4.Nf4Matrix)
+            each = ([nf4.QuantizedOnLoad.of(Part.of(tensor, expert))] for expert in range(tensor.shape[0]))
+            return tensor if is_saved else Joined.of(name, list(each))
         if self.is_saved_quantized:
             raise UserError(f"{self.source.name}: {name} is not quantised, though its config.json says so.")
         return nf4.QuantizedOnLoad.of(tensor)

@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxft.devices import sharding
 from jaxft.errors import UserError
 from jaxft.families.base import ModelSettings
+from jaxft.hf.experts import Joined
 from jaxft.hf.tensors import FORMATS, Stored, row_blocks
 from jaxft.models.nf4 import BLOCK, LEVELS, Quantized, run_length
 from jaxft.system.cpus import usable_cpus
@@ -111,17 +112,20 @@ class SavedQuantized(Nf4Matrix):
 
 
 def skipped_modules(settings: ModelSettings) -> list[str] | None:
-    """The modules that bitsandbytes left unquantised. None if the checkpoint is not quantised."""
+    """The modules that bitsandbytes left unquantised. None if it did not save the checkpoint."""
     if not (values := settings.get("quantization_config", dict, None)):
         return None
     config = ModelSettings(values, f"{settings.source}, quantization_config")
     method = config.get("quant_method", str, "bitsandbytes")
+    if method == "mxfp4":  # Its experts are dequantised as they are read.
+        return None
     if method == "bitsandbytes":
         is_4bit = config.get("load_in_4bit", bool, False)
         method += " " + (config.get("bnb_4bit_quant_type", str, "fp4") if is_4bit else "int8")
     if method != "bitsandbytes nf4":
         raise UserError(
-            f"{settings.source} has a quantization_config for {method}, and only bitsandbytes' nf4 loads. "
+            f"{settings.source} has a quantization_config for {method}, "
+            "and only mxfp4 and bitsandbytes' nf4 load. "
             "Use the unquantised weights (some are named -BF16), with model.quantize=nf4 if they do not fit."
         )
     return [str(name) for name in config.get("llm_int8_skip_modules", list, [])]
@@ -160,18 +164,29 @@ def _saved_matrix(packed: Stored, parts: Mapping[str, Stored]) -> SavedQuantized
 
 
 def load_quantized(matrices: Sequence[Any], like: Quantized) -> Quantized:
-    """Loads a stack of `Nf4Matrix` onto the devices. The host holds one of them at a time, quantised."""
+    """Loads a stack of `Nf4Matrix`, or of experts `Joined` from those, onto the devices.
+
+    The host holds one layer at a time, quantised.
+    """
     placements = jax.tree.map(lambda array: array.sharding, like)
     stack = jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype, device=array.sharding), like)
     insert = jax.jit(_insert, donate_argnums=0, out_shardings=placements)
     for layer, matrix in enumerate(matrices):
-        codes, scales = map(
-            np.concatenate, zip(*map(matrix.quantized, row_blocks(matrix.shape)), strict=True)
-        )
-        codes = np.pad(codes, ((0, 1), (0, 0))) if len(codes) % 2 else codes
-        own = Quantized(codes[::2] << 4 | codes[1::2], scales, like.rounding)
+        if isinstance(matrix, Joined):
+            codes, scales = map(np.stack, zip(*map(_packed, matrix.matrices), strict=True))
+        else:
+            codes, scales = _packed([matrix])
+        own = Quantized(codes, scales, like.rounding)
         stack = jax.block_until_ready(insert(stack, jax.tree.map(_place_layer, own, placements), layer))
     return stack
+
+
+def _packed(matrices: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The codes and scales, as in `Quantized`, of these matrices' rows one after another."""
+    blocks = (matrix.quantized(rows) for matrix in matrices for rows in row_blocks(matrix.shape))
+    codes, scales = map(np.concatenate, zip(*blocks, strict=True))
+    codes = np.pad(codes, ((0, 1), (0, 0))) if len(codes) % 2 else codes
+    return codes[::2] << 4 | codes[1::2], scales
 
 
 def _place_layer(array: np.ndarray, stack: NamedSharding) -> jax.Array:

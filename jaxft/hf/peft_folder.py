@@ -1,5 +1,6 @@
 """Finding a PEFT folder, reading what it changes about its base, and checking that the two fit."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,8 @@ def saved_modules(folder: Path, source: Source, amended: Amendments) -> tuple[st
     if settings.get("modules_to_save"):
         stored = list_tensors(folder, family)
         for module, name in {**family.modules, "head": weight_map.HEAD}.items():
-            if f"{PREFIX}{name.format(i=0)}.weight" in stored:
+            pattern = re.escape(f"{PREFIX}{name}.weight").replace(re.escape("{i}"), r"\d+")
+            if any(re.fullmatch(pattern, each) for each in stored):
                 found.append(module)
     if amended.vocabulary or (settings.get("ensure_weight_tying") and {"embedding", "head"} & {*found}):
         found += ["embedding", "head"]
@@ -77,7 +79,9 @@ def list_tensors(folder: Path, family: Family) -> dict[str, tensors.Stored]:
     """
     stored = tensors.list_file(folder / WEIGHTS_FILE)
     moved = {f"{family.modules['head']}.": f"{weight_map.HEAD}.", **family.old_prefixes}
-    prefixes = {PREFIX + old: PREFIX + new for old, new in moved.items()}
+    prefixes = {PREFIX + old: PREFIX + new for old, new in moved.items()} | {
+        old: new for old, new in moved.items() if old[0] == "."
+    }
     return {
         weight_map.renamed(name, prefixes).replace(".modules_to_save", ""): stored[name]
         for name in stored

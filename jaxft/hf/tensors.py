@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5_000_000_000
 BLOCK_SIZE = 2**23
 """The most numbers of a tensor that are held on the host at once."""
+Change = Callable[[Any, np.ndarray], np.ndarray]
+"""From the index of some rows of a tensor and their float32 values in the base, to their trained values."""
 
 
 def row_blocks(shape: Sequence[int]) -> list[slice]:
@@ -121,7 +123,8 @@ def fingerprint(tensors: dict[str, Stored]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         if tensors[name].format in _DTYPES and tensors[name].shape:
-            digest.update(name.encode() + tensors[name].read([slice(0, 1)]).tobytes())
+            first = [slice(0, 1)] * max(len(tensors[name].shape) - 1, 1)
+            digest.update(name.encode() + tensors[name].read(first).tobytes())
     return digest.hexdigest()[:32]
 
 

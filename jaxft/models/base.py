@@ -1,6 +1,7 @@
 """What the decoder and T5 share. A model's weights live outside it, keyed by plain paths."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,15 @@ from jaxft.attention.mask import soft_capped
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
 from jaxft.models.earlier import Earlier
-from jaxft.models.layers import AdapterParam, DropoutKeys, Embedding, Linear, Norm, UnfrozenParam
+from jaxft.models.layers import (
+    AdapterParam,
+    ConstantParam,
+    DropoutKeys,
+    Embedding,
+    Linear,
+    Norm,
+    UnfrozenParam,
+)
 from jaxft.models.nf4 import Quantized
 from jaxft.models.spec import Runtime, Spec
 
@@ -28,7 +37,17 @@ _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 
 
 def is_stacked(path: str) -> bool:
-    return path.startswith(("layers.", "encoder_layers."))
+    return bool(re.match(r"(encoder_)?layers(_\d+)?(\.|$)", path))
+
+
+def in_first_stack(path: str) -> str:
+    """The path that the same part of a layer has in the stack `layers`."""
+    return re.sub(r"^layers_\d+", "layers", path)
+
+
+def is_expert(path: str) -> bool:
+    """Whether the weights at this path have an axis of experts, after that of the layers."""
+    return ".experts." in path
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +57,16 @@ class ByLayer:
 
     arrays: list[jax.Array]
 
+    @staticmethod
+    def stands_at(node: Any) -> bool:
+        return isinstance(node, ByLayer)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __getitem__(self, layers: Any) -> Any:
+        return ByLayer(self.arrays[layers]) if isinstance(layers, slice) else self.arrays[layers]
+
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
@@ -45,15 +74,19 @@ class Parameter:
     axes: sharding.Axes
     sharding: NamedSharding
     kind: type
+    is_layer_matrix: bool
+    """Whether it is a matrix in each layer, or in each of a layer's experts."""
 
 
 class Work(NamedTuple):
     """How much a batch asks of the layers, with no padding and each shared prefix once."""
 
     attention_pairs: float
-    """Pairs of a query and a key that it sees, summed over the layers."""
+    """Pairs of a query and a key that it sees, summed over the layers, in heads of the spec's size."""
     tokens: Callable[[str], int]
     """How many tokens pass through the layers' weight at a path."""
+    state_products: float = 0
+    """Multiplications in the forward pass of layers that carry a state, apart from their weights'."""
 
 
 class Model(nnx.Module):
@@ -76,10 +109,11 @@ class Model(nnx.Module):
         for path, variable in self._variables(nnx.state(self)).items():
             shape, axes = variable.get_value().shape, variable.axes
             if is_stacked(path):
-                shape, axes = (self.spec.depth(path), *shape), (None, *axes)
+                shape, axes = (len(self.spec.layers_of(path)), *shape), (None, *axes)
             if self.stored_at(path) == path:
+                is_matrix = is_stacked(path) and len(shape) - is_expert(path) == 3
                 placement = sharding.sharding_for(self.runtime.mesh, shape, axes)
-                parameters[path] = Parameter(shape, axes, placement, type(variable))
+                parameters[path] = Parameter(shape, axes, placement, type(variable), is_matrix)
         return parameters
 
     def adapter_paths(self) -> list[str]:
@@ -92,7 +126,8 @@ class Model(nnx.Module):
         """Shapes and shardings of what trains, in float32: what the adapter chose, or without one all."""
         parameters, trainable = self.parameters(), {}
         unfrozen = [path for path, parameter in parameters.items() if parameter.kind is UnfrozenParam]
-        for path in self.adapter_paths() + unfrozen or self.base_paths():
+        whole = [path for path, parameter in parameters.items() if parameter.kind is not ConstantParam]
+        for path in self.adapter_paths() + unfrozen or whole:
             parameter = parameters[path]
             trainable[path] = jax.ShapeDtypeStruct(parameter.shape, jnp.float32, sharding=parameter.sharding)
         return trainable
@@ -107,12 +142,12 @@ class Model(nnx.Module):
         }
 
     def _frozen(self, path: str, parameter: Parameter) -> Any:
-        quantization, is_matrix = self.spec.quantization, is_stacked(path) and len(parameter.shape) == 3
-        if quantization and is_matrix and path.removesuffix(".weight") not in quantization.kept:
+        quantization, module = self.spec.quantization, path.removesuffix(".weight")
+        if quantization and parameter.is_layer_matrix and module not in quantization.kept:
             return Quantized.abstract(
                 parameter.shape, parameter.axes, self.runtime.mesh, quantization.rounding
             )
-        dtype = jnp.float32 if path.endswith(("norm.weight", ".bias")) else self.runtime.dtype
+        dtype = jnp.float32 if path.endswith("norm.weight") or path == module else self.runtime.dtype
         return jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.sharding)
 
     def quantized_paths(self) -> list[str]:
@@ -141,11 +176,11 @@ class Model(nnx.Module):
         return self.prefix(index, self.runtime.dtype) if self.prefix else None
 
     def scan(self, layer: Callable[..., Any], hidden: jax.Array, stacks: Any) -> tuple[jax.Array, Any]:
-        leaves, structure = jax.tree.flatten(stacks, lambda node: isinstance(node, ByLayer))
-        if any(isinstance(leaf, ByLayer) for leaf in leaves):
+        leaves, structure = jax.tree.flatten(stacks, ByLayer.stands_at)
+        if any(map(ByLayer.stands_at, leaves)):
             outputs, traced_once = [], jax.jit(layer)
-            for index in range(self.spec.layers):
-                own = [(leaf.arrays if isinstance(leaf, ByLayer) else leaf)[index] for leaf in leaves]
+            for index in range(len(leaves[0])):
+                own = [leaf[index] for leaf in leaves]
                 hidden, output = traced_once(hidden, jax.tree.unflatten(structure, own))
                 outputs.append(output)
             return hidden, jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)

@@ -1,6 +1,6 @@
-"""One transformer layer and its parts. Each takes and returns hidden states [R, T, E]."""
+"""One layer of the decoder. It and its parts take and return hidden states [R, T, E]."""
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,54 +8,12 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxft.devices import sharding
-from jaxft.models.layers import ACTIVATIONS, DropoutKeys, Linear, Norm
-from jaxft.models.rope import rotate
+from jaxft.models.attention import Attend, Attention, KeysValues, Rotation
+from jaxft.models.delta import GatedDelta, Recur
+from jaxft.models.experts import Mixture, Usage
+from jaxft.models.layer_inputs import LayerInput
+from jaxft.models.layers import ACTIVATIONS, ConstantParam, DropoutKeys, Linear, Norm, declare
 from jaxft.models.spec import Spec
-
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Query, key and value to [R, T, H, D]
-Rotation = tuple[jax.Array, jax.Array]  # The cosines and sines of `Rope.rotation`
-KeysValues = tuple[jax.Array, jax.Array]  # [R, T, G, D] each, for one layer
-
-
-class Attention(nnx.Module):
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        queries, keys = spec.heads * spec.head_size, spec.key_value_heads * spec.head_size
-        axes = ("heads", "width")
-        if spec.qkv == "separate":
-            self.query = Linear(spec.width, queries, axes, spec.qkv_bias)
-            self.key = Linear(spec.width, keys, axes, spec.qkv_bias)
-            self.value = Linear(spec.width, keys, axes, spec.qkv_bias)
-        else:
-            self.qkv = Linear(spec.width, queries + 2 * keys, axes, spec.qkv_bias)
-        if spec.head_norm != "none":
-            sizes = (queries, keys) if spec.head_norm == "together" else (spec.head_size,) * 2
-            self.query_norm, self.key_norm = (Norm(size, spec.norm, spec.norm_epsilon) for size in sizes)
-        self.output = Linear(queries, spec.width, axes[::-1], spec.output_bias)
-
-    def __call__(
-        self, hidden: jax.Array, rotation: Rotation, attend: Attend, keys: DropoutKeys
-    ) -> tuple[jax.Array, KeysValues]:
-        query, key, value = self._heads(hidden, keys)
-        if self.spec.head_norm != "none":
-            query, key = _norm_heads(self.query_norm, query), _norm_heads(self.key_norm, key)
-        query, key = rotate(query, rotation), rotate(key, rotation)
-        return self.output(attend(query, key, value).reshape(*hidden.shape[:2], -1), keys), (key, value)
-
-    def _heads(self, hidden: jax.Array, keys: DropoutKeys) -> list[jax.Array]:
-        spec = self.spec
-        shape = (*hidden.shape[:2], -1, spec.head_size)
-        if spec.qkv == "separate":
-            return [linear(hidden, keys).reshape(shape) for linear in (self.query, self.key, self.value)]
-        fused = self.qkv(hidden, keys)
-        if spec.qkv == "interleaved":
-            return jnp.split(fused.reshape(*hidden.shape[:2], spec.heads, -1), 3, axis=-1)
-        return jnp.split(fused.reshape(shape), [spec.heads, spec.heads + spec.key_value_heads], axis=2)
-
-
-def _norm_heads(norm: Norm, heads: jax.Array) -> jax.Array:
-    """Normalises [R, T, heads, D] in runs of the norm's width: one head, or all."""
-    return norm(heads.reshape(*heads.shape[:2], -1, norm.weight.shape[0])).reshape(heads.shape)
 
 
 class Mlp(nnx.Module):
@@ -79,6 +37,18 @@ class Mlp(nnx.Module):
         return self.down(activation(gate) * up, keys)
 
 
+class Surroundings(NamedTuple):
+    """All that a layer takes besides its hidden states."""
+
+    rotation: Rotation
+    attend: Attend
+    recur: Recur
+    reused: KeysValues | None
+    own_input: jax.Array | None
+    holders: jax.Array
+    """[R, T]: how many examples each token counts for. No expert runs on a token with none."""
+
+
 class Block(nnx.Module):
     def __init__(self, spec: Spec, mesh: Mesh) -> None:
         def norm(is_used: bool) -> Norm | None:
@@ -86,22 +56,41 @@ class Block(nnx.Module):
 
         self.spec, self.mesh = spec, mesh
         self.attention_norm = norm(spec.normalises_inputs)
-        self.attention = Attention(spec)
+        if spec.delta:
+            self.delta = GatedDelta(spec)
+        else:
+            self.attention = Attention(spec)
         self.attention_output_norm = norm(spec.normalises_outputs)
         self.mlp_norm = norm(spec.normalises_inputs and spec.residual != "parallel_one_norm")
-        self.mlp = Mlp(spec, mesh)
+        self.mlp = None if spec.experts and spec.experts.beside == "nothing" else Mlp(spec, mesh)
+        self.mixture = Mixture(spec, mesh) if spec.experts else None
         self.mlp_output_norm = norm(spec.normalises_outputs)
+        self.own_input = LayerInput(spec) if spec.layer_input_width else None
+        self.layer_scalar = declare((1,), (None,), ConstantParam) if spec.scales_layers else None
 
     def __call__(
-        self, hidden: jax.Array, rotation: Rotation, attend: Attend, keys: DropoutKeys
-    ) -> tuple[jax.Array, KeysValues]:
+        self, hidden: jax.Array, around: Surroundings, keys: DropoutKeys
+    ) -> tuple[jax.Array, tuple[Any, Usage | None]]:
+        """Also returns what later tokens need of these, and how they used the experts."""
         hidden = self._placed(hidden)
         normed = _normed(self.attention_norm, hidden)
-        attended, keys_values = self.attention(normed, rotation, attend, keys)
+        if self.spec.delta:
+            attended, kept = self.delta(normed, around.recur, keys)
+        else:
+            attended, kept = self.attention(normed, around.rotation, around.attend, around.reused, keys)
         after = self._added(hidden, _normed(self.attention_output_norm, attended))
         if self.spec.residual != "parallel_one_norm":
             normed = _normed(self.mlp_norm, after if self.spec.residual == "serial" else hidden)
-        return self._added(after, _normed(self.mlp_output_norm, self.mlp(normed, keys))), keys_values
+        update: Any = self.mlp and self.mlp(normed, keys)
+        update, usage = (
+            self.mixture(after, normed, update, around.holders, keys) if self.mixture else (update, None)
+        )
+        hidden = self._added(after, _normed(self.mlp_output_norm, update))
+        if self.own_input:
+            hidden = self._added(hidden, self.own_input(hidden, around.own_input, keys))
+        if self.layer_scalar is not None:
+            hidden = (hidden * self.layer_scalar[...]).astype(hidden.dtype)
+        return hidden, (kept, usage)
 
     def _added(self, hidden: jax.Array, update: jax.Array) -> jax.Array:
         if self.spec.residual_scale != 1:  # In float32, or the scale itself would be rounded.

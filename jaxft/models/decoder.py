@@ -1,30 +1,44 @@
 """The decoder that every family but T5 shares."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-from jaxft.attention import dispatch
 from jaxft.attention.mask import Mask
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
 from jaxft.models.base import Model, Work
-from jaxft.models.block import Block, KeysValues
-from jaxft.models.earlier import Earlier
-from jaxft.models.layers import DropoutKeys, fold_in
-from jaxft.models.spec import Runtime, Spec
+from jaxft.models.block import Block, Surroundings
+from jaxft.models.context import Context, InRows
+from jaxft.models.earlier import Earlier, Kept
+from jaxft.models.experts import Usage
+from jaxft.models.layer_inputs import LayerInputs
+from jaxft.models.layers import DropoutKeys, fold_in, padding_frozen
+from jaxft.models.periods import run_in_order
+from jaxft.models.rope import Rope
+from jaxft.models.spec import Runtime, Spec, Stack
+
+
+class Result(NamedTuple):
+    hidden: jax.Array  # [R, T, E]
+    kept: Kept
+    """The tokens' own keys and values, [L, R, T, G, D], and the states that were asked for."""
+    usage: Usage | None
+    """The mean over the layers that have experts."""
 
 
 class Decoder(Model):
     def __init__(self, spec: Spec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.layers = Block(spec, runtime.mesh)
+        self.layer_inputs = LayerInputs(spec) if spec.layer_input_width else None
+        for name, stack in spec.stacks.items():
+            setattr(self, name, Block(stack.spec, runtime.mesh))
 
     def mask(self, positions: jax.Array, visible_until: jax.Array) -> Mask:
         """The mask of rows [R, T], before any layer's window.
@@ -45,16 +59,15 @@ class Decoder(Model):
         visible_until: jax.Array,
         keys: DropoutKeys = None,
         prefix_index: jax.Array | None = None,
-    ) -> tuple[jax.Array, KeysValues]:
-        """Runs packed rows [R, T]. Returns hidden states [R, T, E], and keys and values [L, R, K, G, D]."""
+        holders: jax.Array | None = None,
+    ) -> Result:
+        """Runs packed rows [R, T]. The arrays are as in a `Batch`."""
         mask = self.mask(positions, visible_until)
         positions = mask.positions[:, self.prefix_length :]
         prefix_index = jnp.zeros(len(tokens), int) if prefix_index is None else prefix_index
-        prefix = self.prefix_keys_values(prefix_index)
-        attend, choices = self._attention(mask, lambda before: before)
-        lengths = _lengths(positions, visible_until)
-        hidden, own = self.run_layers(tokens, positions, lengths, attend, (prefix, choices), keys)
-        return hidden, after_prefix(prefix, own)
+        context = InRows(self.spec, self.runtime, mask, visible_until, self.prefix_keys_values(prefix_index))
+        holders = visible_until > 0 if holders is None else holders
+        return self.run_layers(tokens, positions, _lengths(positions, visible_until), holders, context, keys)
 
     def after(
         self,
@@ -64,8 +77,8 @@ class Decoder(Model):
         visible_until: jax.Array,
         lengths: jax.Array,
         keys: DropoutKeys = None,
-    ) -> tuple[jax.Array, KeysValues]:
-        """Runs rows that go on from `earlier` keys, which get no gradient. Returns only their own keys."""
+    ) -> Result:
+        """Runs rows that go on from `earlier` keys and states, which get no gradient."""
         reads, count = earlier.reads, earlier.reads.places.shape[1]
         indices = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         mask = Mask(
@@ -77,98 +90,104 @@ class Decoder(Model):
             visible_from=jnp.concatenate([reads.first, indices], 1) + count,
             constants=count,
         )
-        attend, choices = self._attention(mask, earlier.of_layer)
-        return self.run_layers(tokens, positions, lengths, attend, (jnp.arange(len(choices)), choices), keys)
-
-    def _attention(
-        self, mask: Mask, keys_before: Callable[[Any], KeysValues | None]
-    ) -> tuple[Callable[..., jax.Array], np.ndarray]:
-        """An `attend` for `run_layers`. Its stacks are what `keys_before` takes, and these choices."""
-
-        def attend_within(
-            window: int | None, query: jax.Array, key: jax.Array, value: jax.Array
-        ) -> jax.Array:
-            windowed = dataclasses.replace(mask, window=window)
-            return dispatch.attend(query, key, value, windowed, self.runtime.kernel, self.runtime.mesh)
-
-        # A kernel is compiled for one window, so each layer picks among the model's.
-        windows = self.spec.windows
-        branches = [functools.partial(attend_within, window) for window in windows]
-
-        def attend(sliced: tuple[Any, jax.Array], query: jax.Array, *own: jax.Array) -> jax.Array:
-            before, choice = sliced
-            return jax.lax.switch(choice, branches, query, *after_prefix(keys_before(before), own))
-
-        return attend, np.array([windows.index(kind.window) for kind in self.spec.layer_kinds], np.int32)
+        context = InRows(self.spec, self.runtime, mask, visible_until, earlier=earlier)
+        return self.run_layers(tokens, positions, lengths, visible_until > 0, context, keys)
 
     def target_states(self, batch: Batch, keys: DropoutKeys, earlier: Earlier | None = None) -> jax.Array:
+        return self.target_states_and_usage(batch, keys, earlier)[0]
+
+    def target_states_and_usage(
+        self, batch: Batch, keys: DropoutKeys, earlier: Earlier | None = None
+    ) -> tuple[jax.Array, Usage | None]:
         rows = batch.tokens, batch.positions, batch.visible_until
         if earlier:
-            hidden, _ = self.after(earlier, *rows, _lengths(*rows[1:]), keys)
+            hidden, _, usage = self.after(earlier, *rows, _lengths(*rows[1:]), keys)
         else:
-            hidden, _ = self(*rows, keys, batch.prefix_index)
+            hidden, _, usage = self(*rows, keys, batch.prefix_index, batch.holders)
         # A target's state can lie anywhere in its row, so the row's devices each hold all of them.
         hidden = sharding.constrain(hidden, self.runtime.mesh, "row", None, None)
-        return jnp.take_along_axis(hidden, batch.target_index[..., None], axis=1)
+        return jnp.take_along_axis(hidden, batch.target_index[..., None], axis=1), usage
 
     def count_work(self, batch: Batch) -> Work:
         lengths = (batch.positions + 1)[batch.visible_until > 0].astype(np.int64)
-        seen = {
-            each: np.minimum(lengths + self.prefix_length, each or math.inf).sum()
-            for each in self.spec.windows
-        }
-        return Work(sum(seen[kind.window] for kind in self.spec.layer_kinds), lambda path: len(lengths))
+        seen = functools.cache(
+            lambda window: np.minimum(lengths + self.prefix_length, window or math.inf).sum()
+        )
+        pairs = products = 0.0
+        for stack in self.spec.stacks.values():
+            if delta := stack.spec.delta:  # A matrix is read for the key and the query, and written once.
+                products += 3 * len(stack.layers) * delta.value_heads * delta.key_size * delta.value_size
+            else:
+                pairs += sum(seen(kind.window) for kind in stack.kinds) * stack.spec.head_size
+        return Work(pairs / self.spec.head_size, lambda path: len(lengths), products * len(lengths))
 
     def run_layers(
         self,
         tokens: jax.Array,
         positions: jax.Array,
         lengths: jax.Array,
-        attend: Callable[..., jax.Array],
-        stacks: Any,
+        holders: jax.Array,
+        context: Context,
         keys: DropoutKeys = None,
-    ) -> tuple[jax.Array, KeysValues]:
-        """Runs tokens [R, T] to hidden states [R, T, E], and their keys and values [L, R, T, G, D].
-
-        `attend(that layer's slice of stacks, query, key, value)` says how tokens see each other.
-        """
+    ) -> Result:
+        """Runs tokens [R, T]. `lengths` are those of their sequences, and `holders` is 0 for padding."""
         spec, is_on = self.spec, tokens >= 0
         tokens = jnp.where(is_on, tokens, ~tokens)
-        ropes = [kind.rope or spec.rope for kind in spec.layer_kinds]
-        different = list(dict.fromkeys(ropes))
-        rotations = [rope.rotation(positions, lengths) for rope in different]
+        rotations = {
+            rope: rope.rotation(positions, lengths) for each in spec.stacks.values() for rope in _ropes(each)
+        }
 
-        def layer(
-            hidden: jax.Array, sliced: tuple[Block, Any, jax.Array, jax.Array]
-        ) -> tuple[jax.Array, KeysValues]:
-            block, own_slice, rope, index = sliced
+        def switched(module: Any) -> Any:
             if self.is_activated:
-                block.set_attributes(is_on=is_on)
-            rotation = rotations[0]
-            if len(rotations) > 1:
-                rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope), *rotations)
+                module.set_attributes(is_on=is_on, raise_if_not_found=False)
+            return module
 
-            def attend_here(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-                return attend(own_slice, spec.rope.grown(query, positions), key, value)
+        def run(
+            name: str, hidden: jax.Array, inputs: Any, outputs: Mapping[str, Any]
+        ) -> tuple[jax.Array, Any]:
+            stack, reused = spec.stacks[name], None
+            if stack.spec.keys_from is not None:
+                source, place = spec.locate(stack.spec.keys_from)
+                reused = tuple(half[place] for half in outputs[source][0])
+            choices = [rotations[rope] for rope in dict.fromkeys(_ropes(stack))]
 
-            return block(hidden, rotation, attend_here, fold_in(keys, index))
+            def layer(hidden: jax.Array, sliced: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+                block, own, rope, index, own_input = sliced
+
+                def attend(query: jax.Array, *others: Any) -> jax.Array:
+                    return context.attend(stack, own, spec.rope.grown(query, positions), *others)
+
+                rotation = choices[0]
+                if len(choices) > 1:
+                    rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope), *choices)
+                recur = functools.partial(context.recur, stack, own)
+                around = Surroundings(rotation, attend, recur, reused, own_input, holders)
+                return switched(block)(hidden, around, fold_in(keys, index))
+
+            return self.scan(layer, hidden, inputs)
 
         embedded = self.embedding(tokens, self.runtime.dtype) * spec.embedding_scale
-        if spec.padding_token is not None:
-            is_padding = tokens[..., None] == spec.padding_token
-            embedded = jnp.where(is_padding, jax.lax.stop_gradient(embedded), embedded)
-        rope_choices = np.array([different.index(rope) for rope in ropes], np.int32)
-        hidden, keys_values = self.scan(
-            layer, embedded, (self.layers, stacks, rope_choices, jnp.arange(spec.layers))
-        )
-        return self.final_norm(hidden), keys_values
+        embedded = padding_frozen(embedded, tokens, spec.padding_token)
+        own_inputs = self.layer_inputs and switched(nnx.clone(self.layer_inputs))(tokens, embedded, keys)
+        inputs = {name: self._inputs(stack, context, own_inputs) for name, stack in spec.stacks.items()}
+        hidden, outputs = run_in_order(spec, run, embedded, inputs)
+        kept = {name: own for name, (own, _) in outputs.items() if own}
+        used = [usage for _, usage in outputs.values() if usage]
+        usage = jax.tree.map(lambda *sums: jnp.concatenate(sums).mean(0), *used) if used else None
+        return Result(self.final_norm(hidden), kept, usage)
+
+    def _inputs(self, stack: Stack, context: Context, own_inputs: Any) -> tuple[Any, ...]:
+        """What differs between a stack's layers, each with a first axis of those."""
+        ropes, layers = _ropes(stack), np.array(stack.layers, np.int32)
+        choices = np.array([list(dict.fromkeys(ropes)).index(rope) for rope in ropes], np.int32)
+        own_inputs = None if own_inputs is None else own_inputs[layers]
+        return getattr(self, stack.name), context.by_layer(stack), choices, layers, own_inputs
+
+
+def _ropes(stack: Stack) -> list[Rope]:
+    return [kind.rope or stack.spec.rope for kind in stack.kinds]
 
 
 def _lengths(positions: jax.Array, visible_until: jax.Array) -> jax.Array:
     """Each token's example's. Exact where nothing is shared, and nothing is where RoPE depends on it."""
     return jnp.take_along_axis(positions, jnp.maximum(visible_until - 1, 0), axis=1) + 1
-
-
-def after_prefix(prefix: KeysValues | None, own: Any) -> KeysValues:
-    """Puts a prefix's keys and values, if any, before `own`, along the T of [..., T, G, D]."""
-    return own if prefix is None else jax.tree.map(lambda *pair: jnp.concatenate(pair, -3), prefix, own)

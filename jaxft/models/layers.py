@@ -38,6 +38,10 @@ class UnfrozenParam(nnx.Param):
     """A weight of the base that trains beside an adapter."""
 
 
+class ConstantParam(nnx.Param):
+    """A stored value that never trains: a buffer, in PyTorch's words."""
+
+
 def declare(shape: tuple[int, ...], axes: Axes, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
     return kind(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
 
@@ -125,10 +129,14 @@ _project_quantized.defvjp(
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, axes: Axes, bias: bool) -> None:
-        """`axes` are the logical axes of the weight, [outputs, inputs]."""
-        self.weight = declare((outputs, inputs), axes)
-        self.bias = declare((outputs,), axes[:1]) if bias else None
+    def __init__(self, inputs: int, outputs: int, axes: Axes, bias: bool, experts: int = 0) -> None:
+        """`axes` are the logical axes of the weight, [outputs, inputs].
+
+        With `experts` it holds that many along a first axis, and is called once one has been picked.
+        """
+        many, axes = ((experts,), ("expert", *axes)) if experts else ((), axes)
+        self.weight = declare((*many, outputs, inputs), axes)
+        self.bias = declare((*many, outputs), axes[:-1]) if bias else None
 
     def __call__(
         self, inputs: jax.Array, keys: DropoutKeys, dtype: jnp.dtype | None = None, first_token: Any = 0
@@ -145,6 +153,19 @@ class Embedding(nnx.Module):
         return self.weight[...][tokens].astype(dtype)
 
 
+def padding_frozen(embedded: jax.Array, tokens: jax.Array, padding_token: int | None) -> jax.Array:
+    """Stops the gradient of the padding token's embedding, as PyTorch does."""
+    if padding_token is None:
+        return embedded
+    return jnp.where(tokens[..., None] == padding_token, jax.lax.stop_gradient(embedded), embedded)
+
+
+def unit_rms(inputs: jax.Array, epsilon: float) -> jax.Array:
+    """RMSNorm without a weight, in float32."""
+    values = inputs.astype(jnp.float32)
+    return values * jax.lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + epsilon)
+
+
 class Norm(nnx.Module):
     """RMSNorm or LayerNorm, computed in float32. `rms_plus_one` stores its weight less 1, as Gemma does."""
 
@@ -157,6 +178,6 @@ class Norm(nnx.Module):
         values = inputs.astype(jnp.float32)
         if self.bias is not None:
             values -= values.mean(-1, keepdims=True)
-        values *= jax.lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + self.epsilon)
+        values = unit_rms(values, self.epsilon)
         values *= 1 + self.weight[...] if self.adds_one else self.weight[...]
         return (values if self.bias is None else values + self.bias[...]).astype(inputs.dtype)

@@ -39,7 +39,7 @@ class Quantization:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A matrix [O, I], or a stack [L, O, I] of them."""
+    """A matrix [O, I], or a stack [..., O, I] of them."""
 
     codes: Any
     """uint8 [O / 2, I]. A byte pairs two rows, so that unpacking leaves the last axis alone."""

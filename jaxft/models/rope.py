@@ -31,6 +31,8 @@ class Rope:
     long_factor: tuple[float, ...] = ()
     restarts_decoding: bool = False
     """Whether all keys are computed again when generation passes `original_length`."""
+    turning: int = 0
+    """For Gemma 4's type, `proportional`: how many of the frequencies are used. The others are 0."""
     query_growth: float = 0.0
     """Queries are multiplied by 1 + this x log(1 + how many original lengths lie before them)."""
 
@@ -76,6 +78,8 @@ class Rope:
         if self.type == "longrope":
             long, short = (np.array(factors, np.float32) for factors in (self.long_factor, self.short_factor))
             return jnp.where(is_long, 1 / (long * periods), 1 / (short * periods))
+        if self.type == "proportional":
+            return jnp.where(np.arange(len(plain)) < self.turning, plain / np.float32(self.factor), 0)
         kept = self._unscaled_share(plain).astype(np.float32)
         return jnp.asarray(plain * kept + plain / np.float32(self.factor) * (1 - kept))
 

@@ -18,9 +18,10 @@ from jax.sharding import Mesh
 from jaxft.attention.xla import MASKED
 from jaxft.data.batch import Batch
 from jaxft.devices import sharding
+from jaxft.models.attention import KeysValues
 from jaxft.models.base import Model, Work
-from jaxft.models.block import KeysValues, Mlp
-from jaxft.models.decoder import after_prefix
+from jaxft.models.block import Mlp
+from jaxft.models.context import after_prefix
 from jaxft.models.earlier import Earlier
 from jaxft.models.layers import DropoutKeys, Linear, Norm, declare, fold_in
 from jaxft.models.spec import Runtime, Spec

@@ -19,8 +19,8 @@ from jaxft.devices import sharding
 from jaxft.devices.memory import in_gib
 from jaxft.devices.mesh import describe_mesh
 from jaxft.hf.base_model import BaseModel
-from jaxft.models.base import Model
-from jaxft.models.earlier import token_bytes
+from jaxft.models.base import Model, in_first_stack
+from jaxft.models.earlier import state_bytes, token_bytes
 from jaxft.models.spec import Runtime, Spec
 from jaxft.runs import intervals
 from jaxft.runs.history import Scores
@@ -30,7 +30,14 @@ _ROWS_SAMPLED = 64
 _LARGE_SHARD = 2**23
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_RUN = 2000
-_DROPOUT_KEYS = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "dropout_rate")
+_DROPOUT_KEYS = (
+    "attention_dropout",
+    "hidden_dropout",
+    "resid_pdrop",
+    "embd_pdrop",
+    "dropout_rate",
+    "router_jitter_noise",
+)
 
 
 def describe_runtime(name: str, runtime: Runtime) -> None:
@@ -65,8 +72,8 @@ def describe_base(base: BaseModel) -> None:
         terminal.warn(
             f"config.json sets {', '.join(rates)}. jaxft exports that, but trains with LoRA's dropout only."
         )
-    quantization = base.declared_spec.quantization
-    if quantization and (kept := sorted(quantization.kept - {*base.family.never_quantized})):
+    quantization, never = base.declared_spec.quantization, base.never_quantized
+    if quantization and (kept := sorted({*map(in_first_stack, quantization.kept)} - never)):
         terminal.warn(
             f"The checkpoint leaves {', '.join(kept)} unquantised in some layers, so they take their full "
             "memory in all. The original weights with model.quantize=nf4 need less."
@@ -150,10 +157,11 @@ def describe_constant(constant: ConstantStream, marker: str, spec: Spec, runtime
     stream, stored = constant.ordinary, constant.stored_tokens()
     rows = [row for done in range(min(constant.steps, _ROWS_SAMPLED)) for row in constant.rows(done)]
     own, (_, unshared) = sum(used_tokens(constant.own, row) for row in rows), _token_counts(stream, rows)
+    size = stored * token_bytes(spec, runtime) + len(constant.prefixes) * state_bytes(spec, runtime)
+    kept = "keys, values and states" if spec.has_states else "keys and values"
     terminal.say(
         f"LoRA starts at {marker!r}. The {len(constant.prefixes):,} different prefixes before that are "
-        f"constant: {stored:,} tokens, with {in_gib(stored * token_bytes(spec, runtime))} of keys and values "
-        f"in {runtime.dtype.name}."
+        f"constant: {stored:,} tokens, with {in_gib(size)} of {kept} in {runtime.dtype.name}."
     )
     terminal.say(
         f"{constant.steps:,} steps of {stream.train.rows_per_step} x {constant.row_length:,} tokens follow; "

@@ -10,22 +10,33 @@ from jaxft.attention.mask import pad_axis
 from jaxft.data.batch import Batch
 from jaxft.models.base import Model, Weights
 from jaxft.models.earlier import Earlier
+from jaxft.models.experts import Usage
 from jaxft.models.layers import DropoutKeys, fold_in
 from jaxft.models.losses import Chunks, cross_entropy
 
+Imbalance = Callable[[Usage], jax.Array]
+
 
 def mean_loss_and_gradients(
-    model: Model, trainable: Weights, frozen: Weights, parts: Batch, key: jax.Array, scale: Any = 1.0
+    model: Model,
+    trainable: Weights,
+    frozen: Weights,
+    parts: Batch,
+    key: jax.Array,
+    scale: Any = 1.0,
+    balance: float = 0,
 ) -> tuple[jax.Array, Weights]:
     """The mean loss of a step's target tokens, however its microbatches divide them, and its gradients.
 
     `parts` has a leading axis of microbatches: its tokens are [microbatches, R, T].
+    The experts' balancing loss is added with the weight `balance`.
     """
     per_target = scale / jnp.maximum(parts.target_weight.sum(), 1)
     parts = parts._replace(target_weight=parts.target_weight * per_target)
+    imbalance = _imbalance(model, trainable | frozen, parts, key, balance * scale) if balance else None
 
     def microbatch(batch: Batch) -> tuple[jax.Array, Weights]:
-        return loss_and_gradients(model, trainable, frozen, batch, row_keys(key, batch))
+        return loss_and_gradients(model, trainable, frozen, batch, row_keys(key, batch), None, imbalance)
 
     def accumulate(total: Any, batch: Batch) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, microbatch(batch)), None
@@ -35,6 +46,26 @@ def mean_loss_and_gradients(
     else:
         total, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, (jnp.float32(0), trainable)), parts)
     return jax.tree.map(lambda array: array / scale, total)
+
+
+def _imbalance(model: Any, weights: Weights, parts: Batch, key: jax.Array, weight: Any) -> Imbalance:
+    """transformers' balancing loss, on a batch of the whole step's examples.
+
+    That is the sum over experts of the share of tokens that picked each, times its mean probability. The
+    shares have no gradient, but are those of the whole step, so several microbatches need a pass for them.
+    """
+
+    def count(batch: Batch) -> jax.Array:
+        return model.bind(weights).target_states_and_usage(batch, row_keys(key, batch))[1].picked
+
+    picked = jax.lax.map(count, parts).sum(0) if len(parts.tokens) > 1 else None
+    tokens = jnp.maximum(parts.holders.sum(), 1)
+
+    def imbalance(usage: Usage) -> jax.Array:
+        shares = (usage.picked if picked is None else picked) / tokens
+        return weight * len(shares) * (shares * usage.probability).sum() / tokens
+
+    return imbalance
 
 
 def row_keys(key: jax.Array, batch: Batch) -> DropoutKeys:
@@ -48,11 +79,30 @@ def loss_and_gradients(
     batch: Batch,
     keys: DropoutKeys,
     earlier: Earlier | None = None,
+    imbalance: Imbalance | None = None,
 ) -> tuple[jax.Array, Weights]:
     """The weighted sum of a batch's [R, T] losses, and its gradient in `trainable`. `keys` is [R]."""
     chunks = Chunks(model, batch, earlier)
-    hidden, pull_back = jax.vjp(lambda own: chunks.target_states(model.bind(frozen | own), keys), trainable)
-    return _through_head(model, trainable, frozen, chunks, hidden, pull_back, chunks.weight, keys)
+
+    def run(own: Weights) -> tuple[jax.Array, jax.Array]:
+        bound: Any = model.bind(frozen | own)
+        if not imbalance:
+            return chunks.target_states(bound, keys), jnp.float32(0)
+        hidden, usage = bound.target_states_and_usage(batch, keys, earlier)
+        return pad_axis(hidden, 1, chunks.padding), imbalance(usage)
+
+    (hidden, more), pull_back = jax.vjp(run, trainable)
+    loss, gradients = _through_head(
+        model,
+        trainable,
+        frozen,
+        chunks,
+        hidden,
+        lambda d: pull_back((d, jnp.float32(1))),
+        chunks.weight,
+        keys,
+    )
+    return loss + more, gradients
 
 
 def objective_and_gradients(

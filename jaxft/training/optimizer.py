@@ -40,7 +40,10 @@ def descend(
 
 
 def _is_matrix(weights: Weights) -> dict[str, bool]:
-    return {path: array.ndim - is_stacked(path) > 1 for path, array in weights.items()}
+    return {
+        path: array.ndim - is_stacked(path) > 1 and not path.endswith(".bias")
+        for path, array in weights.items()
+    }
 
 
 def _layer_by_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -29,17 +29,20 @@ class StepMetrics(NamedTuple):
 Sums = tuple[jax.Array, Weights]  # The loss and its gradients so far, times the loss scale
 
 
-def make_step(model: Model, optimizer: optax.GradientTransformation) -> jax.stages.Wrapped:
+def make_step(
+    model: Model, optimizer: optax.GradientTransformation, balance: float = 0
+) -> jax.stages.Wrapped:
     """Returns `step(state, frozen, parts, rate, seed, done)`, which consumes `state`.
 
     `parts` is a batch of [microbatches, R, T] arrays. `rate`, `seed` and the steps `done` are scalars.
+    `balance` is the weight of the experts' balancing loss.
     """
 
     def train_step(
         state: State, frozen: Weights, parts: Batch, rate: jax.Array, seed: jax.Array, done: jax.Array
     ) -> tuple[State, StepMetrics]:
         key, scale = step_key(seed, done), loss_scale(model, state)
-        loss, gradients = mean_loss_and_gradients(model, state.trainable, frozen, parts, key, scale)
+        loss, gradients = mean_loss_and_gradients(model, state.trainable, frozen, parts, key, scale, balance)
         return update(model, optimizer, state, loss, gradients, rate)
 
     placements = state_shardings(model, optimizer), sharding.replicated(model.runtime.mesh)

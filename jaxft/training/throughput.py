@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxft.data.batch import Batch
 from jaxft.data.stream import StepData
 from jaxft.devices import hosts
-from jaxft.models.base import Model, is_stacked
+from jaxft.models.base import Model, is_expert
 
 # Per chip, in 16 bits and without sparsity. A whole name must match: a MIG slice or an L40 is another chip.
 _PEAK_TERAFLOPS = {
@@ -77,9 +77,11 @@ def step_flops(model: Model, batch: Batch) -> float:
     4 x head size for each visible pair and head forward, and twice that backward.
     """
     spec, work, trainable = model.spec, model.count_work(batch), model.abstract_trainable()
-    total = 12.0 * work.attention_pairs * spec.heads * spec.head_size
+    total = 12.0 * work.attention_pairs * spec.heads * spec.head_size + 6 * work.state_products
     for path, parameter in model.parameters().items():
-        if is_stacked(path) and len(parameter.shape) == 3:
-            total += math.prod(parameter.shape) * work.tokens(path) * (6 if path in trainable else 4)
+        if parameter.is_layer_matrix:
+            experts = spec.stacks[path.partition(".")[0]].spec.experts if is_expert(path) else None
+            used = math.prod(parameter.shape) * (experts.active / experts.count if experts else 1)
+            total += used * work.tokens(path) * (6 if path in trainable else 4)
     head = spec.vocabulary * spec.width * (6 if model.stored_at("head.weight") in trainable else 4)
     return total + head * int((batch.target_weight > 0).sum())

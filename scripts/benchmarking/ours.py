@@ -26,6 +26,7 @@ from jaxft.decoding.generator import Generator
 from jaxft.devices import sharding
 from jaxft.models.base import Weights
 from jaxft.models.decoder import Decoder
+from jaxft.models.earlier import Reads
 from jaxft.models.layers import project
 from jaxft.models.losses import target_losses
 from jaxft.system import terminal
@@ -127,7 +128,7 @@ def time_prefixes(store: Store, constant: ConstantStream, weights: Weights, step
 
     def compute(prefixes: list[int]) -> None:
         keys = sum(len(constant.prefixes[prefix]) for prefix in prefixes)
-        store.fetch(weights, [[Span(prefix, 0, 0) for prefix in prefixes]], keys)
+        store.fetch(weights, [[Span(prefix, 0, 0) for prefix in prefixes]], Reads.empty(1, keys))
         jax.block_until_ready(store.pool)
 
     compute([len(constant.prefixes) - 1])
@@ -173,11 +174,11 @@ def train(work: Work) -> dict[str, Any]:
     if constant:
         constant.prefixes.append(constant.prefixes[0][:1])  # `time_prefixes` compiles on the last.
         needed = constant.stored_tokens([row for done in work.numbers for row in constant.rows(done)])
-        size = phases.StepOverConstants(constant).pool_tokens(config, model, room)
+        size, _ = phases.StepOverConstants(constant).pool_size(config, model, room)
         store = Store(cast(Decoder, model), constant.prefixes, size, 0)
         if needed > size:
             raise SystemExit("The timed steps' prefixes must fit train.prefix_memory.")
-        step = ConstantStep(model, optimizer, step, store, constant.keys_in_a_row)
+        step = ConstantStep(model, optimizer, step, store, constant)
         prefixes = time_prefixes(store, constant, frozen | current.trainable, [*map(data, work.numbers)])
         take(0, dataclasses.replace(data(0), spans=()))  # With no rows, to compile the update.
     if sharding.platform(mesh) != "cpu":  # There a program's first run is no slower than the next.

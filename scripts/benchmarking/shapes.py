@@ -41,6 +41,81 @@ SHAPES: dict[str, dict[str, Any]] = {
         "llama-3-70b": ("llama", 8192, 80, 64, 8, 28672, 128256, False),
     }.items()
 }
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000_000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+_GEMMA4 = {"vocab_size": 262144, "head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+_LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+
+
+def _config(model_type: str, sizes: tuple[int, ...], tied: bool = False, **more: Any) -> dict[str, Any]:
+    """`sizes` are those of `_KEYS`, from the width on."""
+    config = dict(zip(_KEYS, (model_type, *sizes), strict=False), tie_word_embeddings=tied) | more
+    if not model_type.endswith("_text"):
+        return config
+    return {
+        "model_type": model_type.removesuffix("_text"),
+        "text_config": config,
+        "tie_word_embeddings": tied,
+    }
+
+
+PUBLISHED = {
+    "qwen3-30b-a3b": _config(
+        "qwen3_moe",
+        (2048, 48, 32, 4, 6144, 151936),
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40960,
+    ),
+    "mixtral-8x7b": _config("mixtral", (4096, 32, 32, 8, 14336, 32000), num_local_experts=8),
+    "gpt-oss-20b": _config("gpt_oss", (2880, 24, 64, 8, 2880, 201088), head_dim=64, num_local_experts=32),
+    "qwen3.5-9b": _config("qwen3_5_text", (4096, 32, 16, 4, 12288), **_QWEN3_5),
+    "qwen3.5-27b": _config(
+        "qwen3_5_text", (5120, 64, 24, 4, 17408), **_QWEN3_5 | {"linear_num_value_heads": 48}
+    ),
+    "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", (2048, 40, 16, 2), num_experts=256, **_QWEN3_5),
+    "gemma-4-e2b": _config(
+        "gemma4_text",
+        (1536, 35, 8, 1, 6144),
+        True,
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        **_GEMMA4,
+    ),
+    "gemma-4-26b-a4b": _config(
+        "gemma4_text",
+        (2816, 30, 16, 8, 2112),
+        True,
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        **_LARGE_GEMMA4,
+    ),
+    "gemma-4-31b": _config(
+        "gemma4_text", (5376, 60, 32, 16, 21504), True, num_global_key_value_heads=4, **_LARGE_GEMMA4
+    ),
+}
+"""Models with experts or layers of several shapes. What is left out is transformers' default."""
+SHAPES |= PUBLISHED
 
 
 def write_model(folder: Path, config: dict[str, Any]) -> Path:

@@ -5,6 +5,7 @@ import json
 import weakref
 
 import activated
+import hybrids
 import numpy as np
 import peft
 import pytest
@@ -85,6 +86,9 @@ def test_a_thaw_goes_on_as_ordinary_lora(llama, tmp_path):
         ("llama", {}, {"data__packing": "none", "train__rows_per_step": 3, "train__microbatches": 2}),
         ("mistral", {"sliding_window": 200}, LONG | {"model__attention": "pallas_gpu"}),
         ("llama", {}, LONG | {"model__attention": "pallas_tpu"}),
+        ("qwen3_5_moe", {}, LONG | {"train__prefix_memory": 0, "train__microbatches": 2}),
+        ("gemma4", hybrids.OPTIONS["gemma4"], {}),
+        ("gpt_oss", {}, {"model__attention": "pallas_gpu"}),
     ],
 )
 def test_other_families_packings_and_backends(tmp_path, family, options, keys):

@@ -51,7 +51,7 @@ def test_auto_takes_the_devices_kernel_once_it_has_passed(
     [
         (gpu("Tesla T4", "7.5"), {}, "from Ampere on, and the device is Tesla T4"),
         (gpu("AMD Instinct MI300X", "gfx942"), {}, "needs an NVIDIA GPU"),
-        (H100, {"size": 512}, "head sizes up to 256, and the model's is 512"),
+        (H100, {"size": 512}, "head sizes up to 256, and the model has heads of 512"),
         (TPU, {"dtype": jnp.dtype("float16")}, "model.dtype is float16"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import hybrids
 import jax
 import numpy as np
 import peft
@@ -13,7 +14,7 @@ import tiny
 import torch
 from sequences import random_ids, sequence
 
-from jaxft.adapters.lora import peft_names
+from jaxft.adapters.peft_names import peft_names
 from jaxft.data.pack import pack
 from jaxft.data.rows import Packing
 from jaxft.decoding.generator import Generator
@@ -21,7 +22,6 @@ from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
 from jaxft.families import FAMILIES
-from jaxft.models.base import is_stacked
 from jaxft.training.gradients import mean_loss_and_gradients
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -36,6 +36,7 @@ GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "li
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
 GROWING = YARN | {"rope_theta": 1e3, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 MODELS = {
+    **{name: (name, options) for name, options in hybrids.OPTIONS.items()},
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoehybrid": ("granitemoehybrid", GRANITE | {"tie_word_embeddings": True}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
@@ -56,6 +57,7 @@ MODELS = {
     "phi3": ("phi3", {"sliding_window": 17, "partial_rotary_factor": 0.75}),
 }
 VARIANTS = {
+    "partly dense qwen3_moe": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "fused": True}),
     "windowed qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
     "partly windowed qwen2": (
         "qwen2",
@@ -104,21 +106,6 @@ def loss_and_gradients(job, trainable, frozen):
     )
 
 
-def assert_gradients_match(gradients, names, model):
-    """Every trainable tensor of the PyTorch model must have its twin."""
-    expected = {
-        name.replace(".default", ""): p.grad
-        for name, p in model.named_parameters()
-        if p.requires_grad and not re.search("vision_tower|multi_modal_projector", name)
-    }
-    for path, gradient in gradients.items():
-        for name, layer in zip(names(path), gradient if is_stacked(path) else [gradient], strict=True):
-            np.testing.assert_allclose(
-                layer, expected.pop(name.replace("embed_out", "lm_head")), atol=1e-4, rtol=0, err_msg=name
-            )
-    assert not expected
-
-
 def test_every_family_is_tested():
     assert {*MODELS, "t5"} == FAMILIES.keys()  # test_t5.py has that one.
 
@@ -126,15 +113,16 @@ def test_every_family_is_tested():
 @pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_logits_gradients_and_cached_decoding_match_transformers(folders, name):
     job, reference = tiny.make_job(folders(name), adapter__kind="none"), tiny.load_torch(folders(name))
-    weights, _ = tiny.load_weights(job)
+    trainable, frozen = tiny.load_weights(job)
+    weights = trainable | frozen
     np.testing.assert_allclose(
         tiny.jax_logits(job, weights, IDS), tiny.torch_logits(reference, IDS), atol=1e-4, rtol=0
     )
-    loss, gradients = loss_and_gradients(job, weights, {})
+    loss, gradients = loss_and_gradients(job, trainable, frozen)
     expected = tiny.torch_loss(reference, SEQUENCES)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
-    assert_gradients_match(gradients, job.base.names, reference)
+    tiny.assert_gradients_match(gradients, job.base.names, reference)
     prompts = [sequence.ids.tolist() for sequence in SEQUENCES] + [[7]]
     answers = Generator(job.model, Packing(128, 8), 24, ())(weights, prompts)
     assert answers == [tiny.torch_greedy(reference, prompt, 24) for prompt in prompts]
@@ -153,7 +141,7 @@ def peft_adapter(base, folder, **options):
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"} | options)
     model = tiny.randomise(peft.get_peft_model(tiny.load_torch(base), config), seed=1).eval()
     for name, parameter in model.named_parameters():
-        if re.search("(vision_tower|multi_modal_projector).*lora_B", name):
+        if re.search(f"({tiny.BESIDE_TEXT}).*lora_B", name):
             parameter.data.zero_()  # As training on text leaves it.
     model.save_pretrained(folder)
     return model
@@ -161,14 +149,19 @@ def peft_adapter(base, folder, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_adapters_interchange_with_peft_both_ways(folders, tmp_path, name):
-    theirs = peft_adapter(folders(name), tmp_path / "theirs", target_modules="all-linear")
+    has_experts = tiny.make_job(folders(name)).base.declared_spec.has_experts
+    experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if has_experts else {}
+    targets = (
+        r".*\.(\w_proj|in_proj_\w+|out_proj|router\.proj|shared_expert_gate)" if experts else "all-linear"
+    )
+    theirs = peft_adapter(folders(name), tmp_path / "theirs", target_modules=targets, **experts)
     job = tiny.make_job(folders(name), adapter__load_from=tmp_path / "theirs")
     trainable, frozen = tiny.load_weights(job, random_adapter=False)
     loss, gradients = loss_and_gradients(job, trainable, frozen)
     expected = tiny.torch_loss(theirs, SEQUENCES)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
-    assert_gradients_match(gradients, functools.partial(peft_names, job.base), theirs)
+    tiny.assert_gradients_match(gradients, functools.partial(peft_names, job.base), theirs)
 
     job = tiny.make_job(folders(name), adapter__targets="all-linear,lm_head")
     trainable, frozen = tiny.load_weights(job)
@@ -183,7 +176,7 @@ def test_adapters_interchange_with_peft_both_ways(folders, tmp_path, name):
 PEFT_TARGETS = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name in PEFT_TARGETS])
+@pytest.mark.parametrize("name", [name for name in MODELS if isinstance(PEFT_TARGETS.get(name), list)])
 def test_default_targets_are_pefts(name):
     assert list(FAMILIES[name].lora_targets) == PEFT_TARGETS[name]
 
@@ -252,6 +245,7 @@ def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, name):
         sizes |= {"num_local_experts": 0, "layer_types": ["attention"] * 12}
     if name in tiny.TOWERS:
         text = {"model_type": tiny.TOWERS[name], "tie_word_embeddings": True}
+        text |= {"tie_word_embeddings": False} if "qwen" in name else {}
         sizes = {"model_type": name, "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     sparse = tiny.make_job(tmp_path).base.declared_spec

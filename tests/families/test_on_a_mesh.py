@@ -2,6 +2,7 @@
 
 import json
 
+import hybrids
 import numpy as np
 import pytest
 import runs
@@ -16,6 +17,9 @@ MODELS = {
     "gemma3": MIXED,
     "olmo3": MIXED,
     "granitemoehybrid": {"attention_multiplier": 0.2, "residual_multiplier": 0.7},
+    **{
+        name: hybrids.OPTIONS[name] for name in hybrids.OPTIONS if name not in ("qwen3_5", "qwen3_5_moe_text")
+    },
 }
 ON_EIGHT_DEVICES = """
 import json, sys

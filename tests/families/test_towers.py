@@ -1,6 +1,7 @@
 """Checkpoints with a vision tower. test_families.py compares their text models with transformers."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -20,13 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embe
 
 
 def tower(folder):
-    return {
-        name: each for name, each in tiny.stored(folder).items() if "vision" in name or "projector" in name
-    }
+    return {name: each for name, each in tiny.stored(folder).items() if re.search(tiny.BESIDE_TEXT, name)}
 
 
-@pytest.mark.parametrize("family", tiny.TOWERS)
-@pytest.mark.parametrize("is_old_layout", [True, False])
+@pytest.mark.parametrize(
+    ("family", "is_old_layout"),
+    [("gemma3", True), ("mistral3", True), *((name, False) for name in tiny.TOWERS)],
+)
 def test_the_export_is_the_whole_folder_in_its_layout_with_the_tower_unchanged(
     tmp_path, family, is_old_layout
 ):
@@ -63,7 +64,7 @@ def test_an_adapter_that_tuned_the_tower_is_refused(tmp_path):
     base = tiny.save_model(tmp_path / "base", "gemma3")
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(tiny.load_torch(base), config).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(UserError, match="also tunes the vision tower"):
+    with pytest.raises(UserError, match="also tunes a part beside the text model"):
         tiny.make_job(base, adapter__load_from=tmp_path / "adapter")
 
 

@@ -3,6 +3,7 @@
 import random
 import re
 
+import hybrids
 import numpy as np
 import pytest
 import runs
@@ -22,7 +23,7 @@ SWITCHES = {
     "gemma2": ("attention_bias",),
     "olmo2": ("attention_bias",),
 }
-DECODERS = [name for name in FAMILIES if name not in ("t5", *tiny.TOWERS)]  # test_towers.py has those.
+DECODERS = [name for name in FAMILIES if name not in ("t5", *tiny.TOWERS, *hybrids.OPTIONS)]
 
 
 def random_model(folder, seed, **saving):
@@ -57,10 +58,13 @@ def test_each_tensor_is_loaded_once_into_its_layer_and_exported_as_it_was(tmp_pa
     tiny.assert_identical(tiny.stored(tmp_path / "out"), stored)
 
 
-@pytest.mark.parametrize("seed", range(3 * len(DECODERS)))
+@pytest.mark.parametrize("seed", range(3 * len(DECODERS) + 3))
 def test_any_missing_extra_or_misshapen_tensor_is_refused_by_name(tmp_path, seed):
-    folder = random_model(tmp_path, seed)
-    name = random.Random(seed).choice(sorted(tiny.stored(folder)))
+    has_experts = seed >= 3 * len(DECODERS)
+    folder = hybrids.save(tmp_path, "qwen3_moe") if has_experts else random_model(tmp_path, seed)
+    name = random.Random(seed).choice(
+        sorted(n for n in tiny.stored(folder) if ("experts" in n) == has_experts)
+    )
     edits = [
         lambda tensors: tensors.pop(name),
         lambda tensors: tensors.update({f"{name}_2": tensors[name].clone()}),
@@ -74,9 +78,12 @@ def test_any_missing_extra_or_misshapen_tensor_is_refused_by_name(tmp_path, seed
 VALUES = [..., None, True, 0, -1, 3, 0.5, "", "a", [], [1], {}, {"a": 1}]
 
 
-@pytest.mark.parametrize("seed", range(len(DECODERS)))
+@pytest.mark.parametrize(
+    "seed", [*range(len(DECODERS)), *(n for n in hybrids.OPTIONS if n not in tiny.TOWERS)]
+)
 def test_a_config_with_a_value_of_any_type_is_read_or_refused(tmp_path, seed):
-    path, generator, refusals = random_model(tmp_path, seed) / "config.json", random.Random(seed), 0
+    folder = hybrids.save(tmp_path, seed) if seed in hybrids.OPTIONS else random_model(tmp_path, seed)
+    path, generator, refusals = folder / "config.json", random.Random(seed), 0
     whole = path.read_text()
     for name in re.findall(r'(?m)^  "(\w+)"', whole) * 3:
         path.write_text(whole)

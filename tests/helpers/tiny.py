@@ -1,5 +1,6 @@
 """Tiny transformers models with every tensor randomised, and jaxft's view of them."""
 
+import re
 import string
 
 import jax
@@ -10,10 +11,12 @@ import torch
 import transformers
 from sequences import VOCABULARY, sequence
 
+from jaxft.adapters.peft_names import as_wrapped
 from jaxft.commands import data_setup, model_setup
 from jaxft.config import loading
 from jaxft.data.pack import pack
 from jaxft.exports.tuned import Tuned
+from jaxft.models.base import is_stacked
 
 torch.set_num_threads(1)  # Threads only slow a tiny model down.
 
@@ -44,7 +47,32 @@ NEEDED = {
         "position_embedding_type": "rope",
     }
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+DELTA = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "full_attention_interval": 2,
+}
+NEEDED |= {
+    "qwen3_moe": EXPERTS | {"num_experts": 6},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 16, "sliding_window": 9},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 20},
+    "gemma4_text": {
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "sliding_window": 9,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 6,
+    },
+}
 TOWERS = {"gemma3": "gemma3_text", "mistral3": "ministral3"}
+TOWERS |= {name: f"{name}_text" for name in ("gemma4", "qwen3_5", "qwen3_5_moe")}
+BESIDE_TEXT = "vision_tower|multi_modal_projector|visual|embed_vision"
 VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -54,10 +82,13 @@ VISION = {
     "image_size": 8,
     "patch_size": 2,
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
+QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4}
+GEMMA4_VISION = VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}
 
 
 def auto_class(config):
-    if config.model_type == "mistral3":
+    if config.model_type in ("mistral3", "qwen3_5", "qwen3_5_moe"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -96,31 +127,52 @@ def randomise(model, seed=0):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                is_scale = "norm" in name and name.endswith("weight")
-                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale)
+                is_scale = ("norm" in name and name.endswith("weight")) or name.endswith("scale")
+                if model.config.model_type.startswith("qwen3_5") and "linear_attn" not in name:
+                    is_scale = False  # These are stored less 1.
+                mean = -4 if name.endswith("A_log") else is_scale  # So that a state lasts across chunks.
+                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + mean)
+                if model.config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+                    parameter *= len(parameter) ** -0.5  # Gemma 4 leaves the scores' scale to this weight.
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar") and seed == 0:
+                buffer.uniform_(0.6, 1.1, generator=generator)
     return model
 
 
-def save_model(folder, model_type="llama", *, dtype=torch.float32, shard="1GB", template=CHATML, **options):
+def save_model(
+    folder, model_type="llama", *, dtype=torch.float32, shard="1GB", template=CHATML, fused=False, **options
+):
+    """With `fused`, a layer's experts are saved as one tensor, as transformers holds them."""
     grouped = {} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
-    options = SHAPE | grouped | NEEDED.get(model_type, {}) | options
+    options = SHAPE | grouped | NEEDED.get(model_type, NEEDED.get(f"{model_type}_text", {})) | options
     if model_type == "granitemoehybrid":
         options["layer_types"] = ["attention"] * options["num_hidden_layers"]
     if model_type in TOWERS:
         options["model_type"] = options.pop("text_type", TOWERS[model_type])
-        tied = options.setdefault("tie_word_embeddings", model_type == "gemma3")
-        options = {"text_config": options, "vision_config": VISION, "tie_word_embeddings": tied}
+        tied = options.setdefault("tie_word_embeddings", model_type in ("gemma3", "gemma4"))
+        vision = {"gemma4": GEMMA4_VISION, "qwen3_5": QWEN_VISION, "qwen3_5_moe": QWEN_VISION}
+        options = {
+            "text_config": options,
+            "vision_config": dict(vision.get(model_type, VISION)),
+            "tie_word_embeddings": tied,
+        }
         options |= {"mm_tokens_per_image": 4} if model_type == "gemma3" else {"image_token_index": VOCABULARY}
     config = transformers.AutoConfig.for_model(model_type, **options)
     model = randomise(auto_class(config).from_config(config))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not fused)
     make_tokenizer(template).save_pretrained(folder)
     return folder
 
 
 def load_torch(folder, dtype=torch.float32, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
-    attention = "eager" if config.model_type == "gemma2" else "sdpa"  # Only eager applies the soft cap.
+    attention = "eager" if config.model_type in ("gemma2", "gpt_oss") else "sdpa"  # For the cap and sinks.
+    if (
+        config.get_text_config().to_dict().keys() & {"num_experts", "num_local_experts"}
+        and dtype == torch.float64
+    ):
+        options["experts_implementation"] = "eager"
     model, report = auto_class(config).from_pretrained(
         folder, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
     )
@@ -223,6 +275,24 @@ def torch_loss(model, sequences):
         losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         total = total + losses[torch.tensor(trained[1:])].sum()
     return total / sum(int(trained[1:].sum()) for _, trained in sequences)
+
+
+def assert_gradients_match(gradients, names, model):
+    """Every trainable tensor of the PyTorch model must have its twin."""
+    expected = {
+        name.replace(".default", ""): p.grad
+        for name, p in model.named_parameters()
+        if p.requires_grad and not re.search(BESIDE_TEXT, name)
+    }
+    found = {
+        name.replace("embed_out", "lm_head"): np.asarray(layer)
+        for path, gradient in gradients.items()
+        for name, layer in zip(names(path), gradient if is_stacked(path) else [gradient], strict=True)
+    }
+    for name, layer in as_wrapped(found).items():
+        layer = layer.swapaxes(1, 2) if model.config.model_type == "gpt_oss" and layer.ndim == 3 else layer
+        np.testing.assert_allclose(layer, expected.pop(name), atol=1e-4, rtol=0, err_msg=name)
+    assert not expected
 
 
 def torch_greedy(model, prompt, count, stop=()):
