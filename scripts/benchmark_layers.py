@@ -1,7 +1,7 @@
-"""Time LoRA's loss and gradients through each kind of layer with experts or a state, beside transformers + peft.
+"""Time LoRA's loss and gradients through experts, states and Gemma 4's layers, beside transformers + peft.
 
-Each model has random weights and a tiny vocabulary, so that its layers take all the time. Both sides keep only
-each layer's input for the backward pass. The two take turns, and the best of the rounds counts.
+Each model has random weights and a tiny vocabulary, so that its layers take all the time. Both sides
+recompute layers in the backward pass. The two take turns, and the best of the rounds counts.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def steps(folder: Path, options: dict[str, Any], ids: np.ndarray) -> tuple[Calla
 
     export_adapter(Tuned(adapted.base, adapted.model, adapted.adapter, trainable), folder / "adapter")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     tuned = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True).train()
 
     def theirs() -> float:

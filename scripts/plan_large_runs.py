@@ -23,7 +23,6 @@ from jaxft.commands.plan import Sizer
 from jaxft.config import loading
 from jaxft.config.keys import MeshConfig
 from jaxft.devices.targets import Target
-from jaxft.models.base import is_stacked
 
 QWEN_7B, LLAMA_8B, LLAMA_70B = (SHAPES[name] for name in ("qwen2.5-7b", "llama-3-8b", "llama-3-70b"))
 LONG = {"model.max_length": "131072", "train.rows_per_step": "1", "mesh.context": "-1"}
@@ -31,6 +30,10 @@ CASES: dict[str, tuple[dict[str, Any], str, dict[str, str]]] = {
     "sample-gpu": (SHAPES["smollm2-135m"], "h100-1", {}),
     "bird-tpu": (QWEN_7B, "v5e-8", {}),
     "bird-gpu": (QWEN_7B, "h100-1", {}),
+    "experts-gpu": (SHAPES["qwen3-30b-a3b"], "h100-1", {"adapter.expert_rank": "4"}),
+    "experts-nf4-gpu": (SHAPES["qwen3-30b-a3b"], "h100-1", {"model.quantize": "nf4"}),
+    "experts-tpu": (SHAPES["qwen3-30b-a3b"], "v6e-8", {}),
+    "hybrid-gpu": (SHAPES["qwen3.5-9b"], "h100-1", {}),
     "8b-full": (LLAMA_8B, "v6e-8", {"adapter.kind": "none"}),
     "8b-long": (LLAMA_8B, "v6e-8", LONG),
     "70b": (
@@ -54,13 +57,13 @@ def compile_case(
     results = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))
     shapes = {tuple(map(int, found.split(","))) for found in re.findall(r"\w\[([\d,]+)\]", results)}
     # A long row's keys or states can be just as many as a stack's weights.
-    is_long = config.row_length > model["intermediate_size"]
+    is_long = config.row_length > adapted.base.declared_spec.mlp_width
     sizes = {math.prod(shape) for shape in shapes if not (is_long and config.row_length in shape)}
     print(f"  the largest arrays gathered: {sorted(shapes, key=math.prod, reverse=True)[:8]}")
     weights = {
         path: parameter.shape
         for path, parameter in sizer.model(config).parameters().items()
-        if is_stacked(path) and path.endswith(".weight") and len(parameter.shape) == 3
+        if parameter.is_layer_matrix and path.endswith(".weight")
     }
     # By the number of elements, since the compiler may reshape or transpose what it gathers.
     stacks, layers = (

@@ -132,7 +132,7 @@ def _one_row(
 def _inverse(precision: str, lower: jax.Array) -> jax.Array:
     """The inverse of 1 + `lower`, which is zero from its diagonal up, and whose size is a power of two.
 
-    It goes by halves, since LAPACK's solver can wait for ever for threads that XLA's other work holds.
+    It goes by halves, which needs only products, and so no solver of a device's own.
     """
     half = lower.shape[-1] // 2
     if not half:

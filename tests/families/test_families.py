@@ -100,7 +100,8 @@ def folders(tmp_path_factory):
 
 
 def loss_and_gradients(job, trainable, frozen):
-    batch = tiny.microbatches(pack(SEQUENCES, [[[0, 1], [2]]], 96, 1)[0])
+    rows = [[[0, 1], [2]]] if job.model.runtime.mesh.size == 1 else [[[0, 1]], [[2]]]
+    batch = tiny.microbatches(pack(SEQUENCES, rows, 96, len(rows))[0])
     return jax.jit(functools.partial(mean_loss_and_gradients, job.model))(
         trainable, frozen, batch, jax.random.key(0)
     )

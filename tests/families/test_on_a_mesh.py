@@ -1,6 +1,7 @@
 """The families whose layers differ from Llama's, on eight devices."""
 
 import json
+from pathlib import Path
 
 import hybrids
 import numpy as np
@@ -17,9 +18,6 @@ MODELS = {
     "gemma3": MIXED,
     "olmo3": MIXED,
     "granitemoehybrid": {"attention_multiplier": 0.2, "residual_multiplier": 0.7},
-    **{
-        name: hybrids.OPTIONS[name] for name in hybrids.OPTIONS if name not in ("qwen3_5", "qwen3_5_moe_text")
-    },
 }
 ON_EIGHT_DEVICES = """
 import json, sys
@@ -36,3 +34,26 @@ def test_losses_and_greedy_answers_are_those_of_one_device(tmp_path):
     for found, expected in zip(json.loads(ended.stdout.splitlines()[-1]), alone, strict=True):
         np.testing.assert_allclose(found["losses"], expected["losses"], atol=1e-4, rtol=0)
         assert found["answers"] == expected["answers"]
+
+
+AGAINST_PYTORCH = """
+import functools, pathlib, sys, tiny
+sys.path.append(sys.argv[1])
+import test_families as tests
+name, folder = sys.argv[2], pathlib.Path(sys.argv[3])
+tiny.make_job = functools.partial(tiny.make_job, mesh__fsdp=2, mesh__tensor=2, mesh__context=2)
+assert tiny.make_job(folder).adapted.runtime.mesh.size == 8
+tests.test_logits_gradients_and_cached_decoding_match_transformers(lambda _: folder, name)
+tests.test_adapters_interchange_with_peft_both_ways(lambda _: folder, folder.parent, name)
+"""
+
+
+@pytest.mark.parametrize("name", hybrids.OPTIONS)
+def test_experts_and_states_agree_with_transformers_and_peft(tmp_path, name, pytestconfig):
+    if name != "qwen3_5_moe" and not pytestconfig.getoption("--every-family"):
+        pytest.skip("takes a minute: pass --every-family")
+    arguments = Path(__file__).parent, name, hybrids.save(tmp_path / "base", name)
+    ended = runs.finish(
+        runs.start_python(AGAINST_PYTORCH, *arguments, with_torch=True, JAX_NUM_CPU_DEVICES="8")
+    )
+    assert ended.returncode == 0, ended.stderr
