@@ -119,7 +119,8 @@ def prepare(options: argparse.Namespace, keys: dict[str, str], folder: Path) -> 
     if options.data:
         stop_tokens = write_real_examples(options, config, folder / "examples")
     else:
-        vocabulary, stop_tokens = shapes.SHAPES[options.random_weights]["vocab_size"], [0]
+        shape = shapes.SHAPES[options.random_weights]
+        vocabulary, stop_tokens = shape.get("text_config", shape)["vocab_size"], [0]
         made = random_examples(options.work, config.model.max_length, vocabulary)
         write_corpus(
             folder / "examples", itertools.islice(made, None if is_training else config.evaluation.limit)

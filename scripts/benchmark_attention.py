@@ -25,7 +25,7 @@ from jaxft.attention.check import TOLERANCES, relative_error, tree_row
 from jaxft.attention.dispatch import Kernel, attend_locally, xla_kernel
 from jaxft.attention.flash import Blocks
 from jaxft.attention.mask import Mask
-from jaxft.devices.precision import nvidia_generation
+from jaxft.devices.precision import HOPPER, nvidia_generation
 
 MASKS = ("causal", "packed", "bird")
 GPU_SWEEP = [(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
@@ -101,6 +101,17 @@ def stock_splash(interpret: bool, kind: str, mask: Mask) -> Attention:
     return function, (tables, splash.SegmentIds(until, until) if kind == "packed" else None)
 
 
+def mosaic_kernels(options: argparse.Namespace) -> Iterator[tuple[str, Kernel]]:
+    from jaxft.attention.mosaic_gpu import MosaicKernel, Tiling, mosaic_kernel
+
+    yield "mosaic_gpu", (default := mosaic_kernel(options.head_size))
+    for other, stages in itertools.product((64, 128, 256) if options.sweep else (), (2, 3, 4)):
+        tiling = Tiling(other, stages)
+        halved = dataclasses.replace(tiling, halves_columns=default.backward_tiling.halves_columns)
+        yield f"mosaic_gpu {other}, {stages} stages, forward", MosaicKernel(tiling, default.backward_tiling)
+        yield f"mosaic_gpu {other}, {stages} stages, backward", MosaicKernel(default.forward_tiling, halved)
+
+
 def backends(device: Any, options: argparse.Namespace) -> Iterator[Backend]:
     def own(name: str, kernel: Kernel, is_default: bool = False) -> Backend:
         return Backend(name, functools.partial(ours, kernel), must_run=is_default, must_be_right=True)
@@ -118,6 +129,8 @@ def backends(device: Any, options: argparse.Namespace) -> Iterator[Backend]:
             tiling = Tiling(Blocks(own_block, other), warps, stages)
             name = f"pallas_gpu {own_block}x{other}, {warps} warps, {stages} stages"
             yield own(name, GpuKernel(tiling, tiling, interpret))
+        if nvidia_generation(device) == HOPPER and options.dtype != "float32":
+            yield from (own(*each) for each in mosaic_kernels(options))
         implementation = "xla" if interpret else "cudnn"
         yield Backend(f"jax.nn ({implementation})", functools.partial(stock_jax, implementation))
     if device.platform != "gpu" and options.dtype != "float16":

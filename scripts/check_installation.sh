@@ -10,7 +10,7 @@ bin=$scratch/environment/bin
 # Those that need no torch, and take seconds.
 quick=(
   tests/{config,tools} tests/sql/test_{execution,repairs}.py tests/readers/test_saved_tables.py tests/tasks/bird/test_bird_*.py tests/tasks/sft/test_sft_records.py
-  tests/attention/test_backends.py tests/commands/test_{api,bad_input,lowering}.py tests/data/test_packing.py
+  tests/attention/test_{backends,mosaic}.py tests/commands/test_{api,bad_input,lowering}.py tests/data/test_packing.py
   tests/runs/test_{checkpoints,faults,released}.py tests/devices/test_compile_cache.py tests/project/test_public_names.py
 )
 

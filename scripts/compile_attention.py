@@ -86,10 +86,16 @@ def abstract_mesh(target: str, sizes: dict[str, int]) -> Any:
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), axes, abstract_device=device)
 
 
-def build(target: str, case: Case, lower_only: bool) -> str:
+def build(target: str, case: Case, lower_only: bool, mosaic: bool = False) -> str:
     """The program's text."""
     hardware, platform = Target.named((TPUS | GPUS)[target]), "tpu" if target in TPUS else "cuda"
-    kernel = TpuKernel() if target in TPUS else gpu_kernel(case.head_size, case.dtype, hardware.gpu[1])
+    kernel: Kernel = TpuKernel()
+    if mosaic:
+        from jaxft.attention.mosaic_gpu import mosaic_kernel
+
+        kernel = mosaic_kernel(case.head_size)
+    elif target not in TPUS:
+        kernel = gpu_kernel(case.head_size, case.dtype, hardware.gpu[1])
     if not lower_only:
         return lower(kernel, case, mesh_of(target), platform).compile(hardware.compiler_options).as_text()
     mesh = abstract_mesh(target, MESH)
@@ -98,24 +104,28 @@ def build(target: str, case: Case, lower_only: bool) -> str:
 
 
 def count_kernels(program: str) -> int:
-    return len(re.findall(r'[@"](tpu_custom_call|[\w$.]*xla\.gpu\.triton)\b', program))
+    return len(re.findall(r'[@"](tpu_custom_call|mosaic_gpu_v2|[\w$.]*xla\.gpu\.triton)\b', program))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+", choices=[*TPUS, *GPUS, LOWERED_H100])
     parser.add_argument("--lower-only", action="store_true", help=f"as the target {LOWERED_H100} always is")
+    parser.add_argument(
+        "--mosaic", action="store_true", help="for an H100, that kernel and not the Triton one"
+    )
     options = parser.parse_args()
     for name in options.targets:
         target, lower_only = ("h100", True) if name == LOWERED_H100 else (name, options.lower_only)
-        for case in cases(("bfloat16", "float32") if target in TPUS else ("bfloat16", "float32", "float16")):
+        dtypes = ("bfloat16", "float32") if target in TPUS else ("bfloat16", "float32", "float16")
+        for case in cases(("bfloat16", "float16") if options.mosaic else dtypes):
             # Three sweeps, and on a TPU splash's three kernels as well. One token is never a tree, which
             # only the compiler finds out.
             expected = 6 if target in TPUS and (case.length > 1 or lower_only) else 3
             expected *= 2 if case.length > 1 else 1  # Along `context`, a device attends in two halves.
             started = time.monotonic()
             print(f"jax {jax.__version__} {target} {case}: ", end="", flush=True)
-            kernels = count_kernels(build(target, case, lower_only))
+            kernels = count_kernels(build(target, case, lower_only, options.mosaic))
             if kernels != expected:
                 sys.exit(f"The program holds {kernels} kernels instead of {expected}.")
             done = "lowered" if lower_only else "compiled"

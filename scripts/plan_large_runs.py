@@ -87,8 +87,8 @@ def main() -> None:
         # Three sweeps, and on a TPU splash's three as well. More would mean that attention is computed again.
         expected = 6 if Target.named(target).is_tpu else 3
         expected *= 2 if "mesh.context" in keys else 1  # There a device attends in two halves.
-        kernels = count_kernels(memory.program.as_text()) if memory.program else 0
-        print(f"  attention kernels: {kernels}", flush=True)
+        kernels = count_kernels(text := memory.program.as_text() if memory.program else "")
+        print(f"  attention kernels: {kernels}{', on Mosaic GPU' * ('mosaic_gpu_v2' in text)}", flush=True)
         is_well &= kernels == expected
         is_well &= memory.fits and not stacks and (bool(layers) or Target.named(target).size == 1)
     sys.exit(0 if is_well else 1)

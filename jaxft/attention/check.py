@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import timeit
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 
 # No multiple of a block, and long enough that blocks of 512 come full, partly masked and empty.
 _KEYS, _OFFSET = 1700, 70
+_TIMED_KEYS = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,21 @@ def relative_error(found: Any, expected: Any) -> float:
 def find_fault(kernel: Kernel, device: Any, heads: Heads) -> str | None:
     """Runs the kernel and xla on a row with trees and one without. Says what went wrong, or gives None."""
     return next(filter(None, (_fault_within(kernel, device, heads, each) for each in heads.windows)), None)
+
+
+def seconds_for(kernel: Kernel, device: Any, heads: Heads) -> float:
+    """The time of both passes, on a row that is half one example and half trees."""
+    until, positions = tree_row([(4096,), *[(1024, *[128] * 8)] * 2], _TIMED_KEYS)
+    mask = Mask(until[None], positions[None], 0, heads.windows[-1], heads.scale, heads.soft_cap)
+    with jax.default_device(device):
+        query, key = (
+            jax.random.normal(jax.random.key(0), (1, _TIMED_KEYS, count, heads.size), heads.dtype)
+            for count in (4 * heads.per_group, 4)
+        )
+    run = functools.partial(
+        values_and_gradients, kernel, query, key, key, jax.device_put(mask, device), query
+    )
+    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=6))
 
 
 def _fault_within(kernel: Kernel, device: Any, heads: Heads, window: int | None) -> str | None:

@@ -96,6 +96,11 @@ class HeadPairing:
     def other_head(self, own_head: jax.Array, turn: jax.Array | int) -> jax.Array:
         return jax.lax.div(own_head, jnp.int32(self._sharers)) * self.turns + turn
 
+    def heads_of(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The own and the other head that meet in this turn, counted over all own heads."""
+        own_head, turn = (divide(number, jnp.int32(self.turns)) for divide in (jax.lax.div, jax.lax.rem))
+        return own_head, self.other_head(own_head, turn)
+
 
 def _kinds(mask: Mask, queries: Queries, keys: Keys, query_block: int, key_block: int) -> jax.Array:
     sizes = queries.query.shape[1], keys.key.shape[1], query_block, key_block

@@ -12,8 +12,9 @@ from jax.experimental.pallas import triton
 
 from jaxft.attention import flash
 from jaxft.attention.flash import Blocks
-from jaxft.attention.mask import Mask, pad_axis
-from jaxft.attention.sweeps import Arrays, Sweep
+from jaxft.attention.mask import Mask
+from jaxft.attention.programs import Programs, Schedule, address
+from jaxft.attention.sweeps import Arrays, Operations, Sweep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,77 +74,59 @@ def _drive(
     kinds: jax.Array,
     shapes: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
-    """The GPU's `Driver`. A program for each own block, query head and row loops over the blocks it meets.
-
-    So a key head's gradient comes in parts. With one program for all of them, most of the GPU would idle.
-    """
-    size, pairing = own[0].shape[-1], flash.HeadPairing(own, other)
-    (rows, blocks, _), parts = kinds.shape, pairing.turns
-
-    def widen(array: Any) -> jax.Array:
-        return pad_axis(array, 3, _padded_size(size) - size) if array.ndim == 4 else array
-
-    def in_parts(array: jax.Array) -> jax.Array:
-        return widen(array).repeat(parts, axis=2)
-
-    def joined(result: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        if result.ndim < 4:
-            return result
-        return result[..., :size].reshape(*like.shape[:3], parts, size).sum(3)
-
-    order = jnp.argsort(kinds, axis=-1, stable=True).astype(jnp.int32)
-    ends = [(kinds <= kind).sum(-1, dtype=jnp.int32) for kind in (flash.FULL, flash.PARTIAL)]
-    # The longest programs start first, so that none is left running alone at the end.
-    schedule = jnp.argsort(-ends[1], axis=-1).astype(jnp.int32)
-    sweep = sweep if interpret else dataclasses.replace(sweep, exp2=_exp2)
+    """This backend's `Driver`."""
+    sweep = sweep if interpret else dataclasses.replace(sweep, do=_Operations())
+    programs = Programs(own, other, kinds, _padded_size(own[0].shape[-1]))
     results = pl.pallas_call(
-        functools.partial(_program, sweep, tiling.blocks, pairing),
-        out_shape=[jax.eval_shape(in_parts, shape) for shape in shapes],
-        grid=(pairing.own_heads * parts, blocks, rows),
+        functools.partial(_program, sweep, tiling.blocks, programs.pairing),
+        out_shape=programs.result_shapes(shapes),
+        grid=programs.grid,
         compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=interpret,
         name=f"attention_{type(sweep).__name__}",
-    )(schedule, order, *ends, *jax.tree.map(widen, (own, other)))
-    return list(map(joined, results, shapes))
+    )(*programs.inputs)
+    return programs.joined(results, shapes)
 
 
-def _exp2(array: jax.Array) -> jax.Array:
-    """2 ** x as one instruction. `jnp.exp2` adds steps to keep results below 1e-38, which weigh nothing."""
-    shape = jax.ShapeDtypeStruct(array.shape, array.dtype)
-    return triton.elementwise_inline_asm(
-        "ex2.approx.ftz.f32 $0, $1;", args=[array], constraints="=f,f", pack=1, result_shape_dtypes=[shape]
-    )[0]
+class _Operations(Operations):
+    def exp2(self, array: jax.Array) -> jax.Array:
+        """One instruction. `jnp.exp2` adds steps to keep results below 1e-38, which weigh nothing."""
+        shape = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return triton.elementwise_inline_asm(
+            "ex2.approx.ftz.f32 $0, $1;",
+            args=[array],
+            constraints="=f,f",
+            pack=1,
+            result_shape_dtypes=[shape],
+        )[0]
 
 
 def _program(
     sweep: Sweep,
     blocks: Blocks,
     pairing: flash.HeadPairing,
-    schedule: Any,
-    order: Any,
-    full_end: Any,
-    partial_end: Any,
+    schedule: Schedule,
     own: Any,
     other: Any,
     *results: Any,
 ) -> None:
     result_head, row = pl.program_id(0), pl.program_id(2)
-    head, part = (divide(result_head, jnp.int32(pairing.turns)) for divide in (jax.lax.div, jax.lax.rem))
-    block = schedule[row, pl.program_id(1)]
+    head, other_head = pairing.heads_of(result_head)
+    block = schedule.blocks[row, pl.program_id(1)]
     span = pl.ds(block * blocks.own, blocks.own)
 
     def load(side: Any, span: Any, head: jax.Array, new_axis: int) -> Any:
         def load_one(reference: Any) -> jax.Array:
-            array = reference[_address(reference, row, span, head)]
+            array = reference[address(reference, row, span, head)]
             return array if array.ndim == 2 else jnp.expand_dims(array, new_axis)
 
         return jax.tree.map(load_one, side)
 
-    held, other_head = load(own, span, head, new_axis=1), pairing.other_head(head, part)
-    full, live = full_end[row, block], partial_end[row, block]
+    held = load(own, span, head, new_axis=1)
+    full, live = schedule.full[row, block], schedule.live[row, block]
 
     def add_block(masked: bool, place: jax.Array, sums: Arrays) -> Arrays:
-        other_span = pl.ds(order[row, block, place] * blocks.other, blocks.other)
+        other_span = pl.ds(schedule.order[row, block, place] * blocks.other, blocks.other)
         return sweep.add(sums, held, load(other, other_span, other_head, new_axis=0), masked)
 
     # Two loops, since a branch inside one would stop Triton from loading ahead.
@@ -151,8 +134,4 @@ def _program(
     sums = jax.lax.fori_loop(full, live, functools.partial(add_block, True), sums)
     for reference, result in zip(results, sweep.finish(sums), strict=True):
         result = result if reference.ndim == 4 else result.squeeze(1)
-        reference[_address(reference, row, span, result_head)] = result.astype(reference.dtype)
-
-
-def _address(reference: Any, row: jax.Array, span: Any, head: jax.Array) -> tuple[Any, ...]:
-    return {4: (row, span, head, slice(None)), 3: (row, head, span), 2: (row, span)}[reference.ndim]
+        reference[address(reference, row, span, result_head)] = result.astype(reference.dtype)

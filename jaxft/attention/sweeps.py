@@ -1,14 +1,13 @@
 """FlashAttention's arithmetic on one pair of blocks, the same on a GPU and a TPU.
 
 A sweep holds one block, its *own*, and adds up what each block of the *other* side contributes to it.
-Scores are [own, other], so per-token values arrive as a column [B, 1] for the own block and as a row [1, B]
-for the other. Scores and log-sum-exps are in base 2, which is what both kinds of hardware exponentiate in.
+Scores are [own, other], and per-token values arrive in a shape that broadcasts to that.
+Scores and log-sum-exps are in base 2, which is what both kinds of hardware exponentiate in.
 """
 
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,13 +36,40 @@ class Keys(NamedTuple):
     visible_until: jax.Array
 
 
+class Operations:
+    """What kernel languages spell differently. Here blocks are arrays, and values by token are [B, 1]."""
+
+    def exp2(self, array: jax.Array) -> jax.Array:
+        return jnp.exp2(array)
+
+    def filled(self, value: float, tokens: int, size: int | None = None) -> jax.Array:
+        """Float32 vectors of this `size`, or else a value for each token."""
+        return jnp.full((tokens, size or 1), value, jnp.float32)
+
+    def pairwise(self, own: Any, other: Any) -> jax.Array:
+        return _dot(own, other, contracted=1)
+
+    def add_weighted(self, sums: jax.Array, weights: jax.Array, vectors: Any) -> jax.Array:
+        return sums + _dot(weights.astype(vectors.dtype), vectors, contracted=0)
+
+    def highest(self, scores: jax.Array) -> jax.Array:
+        return scores.max(1, keepdims=True)
+
+    def total(self, weights: jax.Array) -> jax.Array:
+        return weights.sum(1, keepdims=True)
+
+    def spread(self, by_token: jax.Array, like: jax.Array) -> jax.Array:
+        """Makes a value for each own token broadcast against the rows of `like`."""
+        return by_token
+
+
 @dataclasses.dataclass(frozen=True)
 class Sweep(abc.ABC):
     scale: float
     window: int | None
     soft_cap: float | None
     """In base 2, like the scores."""
-    exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
+    do: Operations = dataclasses.field(default_factory=Operations)
 
     @classmethod
     def under(cls, mask: Mask, head_size: int) -> Self:
@@ -61,7 +87,7 @@ class Sweep(abc.ABC):
 
     @abc.abstractmethod
     def finish(self, sums: Arrays) -> Arrays:
-        """Turns the sums into the own block's results: [B, D] for vectors, and [B, 1] for the rest."""
+        """Turns the sums into the own block's results: [B, D] for vectors, or a value for each token."""
 
     @property
     def factor(self) -> float:
@@ -82,35 +108,36 @@ class Output(Sweep):
 
     def start(self, tokens: int, size: int) -> Arrays:
         # The peak starts above MASKED, so that masked scores weigh 0 even when nothing else is seen.
-        return _zeros(tokens, size), jnp.full((tokens, 1), MASKED / 2, jnp.float32), _zeros(tokens, 1)
+        return self.do.filled(0, tokens, size), self.do.filled(MASKED / 2, tokens), self.do.filled(0, tokens)
 
     def add(self, sums: Arrays, own: Queries, other: Keys, masked: bool) -> Arrays:
-        output, peak, total = sums
-        products = _pairwise(own.query, other.key)
+        (output, peak, total), do = sums, self.do
+        products = do.pairwise(own.query, other.key)
         scores = self.scores(products, own, other, masked)
         # Where the scores have no other use, scaling them and subtracting the peak is one instruction.
         is_plain = not masked and self.soft_cap is None
-        highest = products.max(1, keepdims=True) * self.factor if is_plain else scores.max(1, keepdims=True)
+        highest = do.highest(products) * self.factor if is_plain else do.highest(scores)
         new_peak = jnp.maximum(peak, highest)
-        weights, decay = self.exp2(scores - new_peak), self.exp2(peak - new_peak)
-        total = total * decay + weights.sum(1, keepdims=True)
-        return output * decay + _weighted(weights, other.value), new_peak, total
+        weights, decay = do.exp2(scores - do.spread(new_peak, scores)), do.exp2(peak - new_peak)
+        total = total * decay + do.total(weights)
+        return do.add_weighted(output * do.spread(decay, output), weights, other.value), new_peak, total
 
     def finish(self, sums: Arrays) -> Arrays:
         output, peak, total = sums
         total = jnp.where(total == 0, 1.0, total)
-        return output * (1 / total), peak + jnp.log(total) * math.log2(math.e)
+        return output * self.do.spread(1 / total, output), peak + jnp.log(total) * math.log2(math.e)
 
 
 class QueryGradient(Sweep):
     def start(self, tokens: int, size: int) -> Arrays:
-        return (_zeros(tokens, size),)
+        return (self.do.filled(0, tokens, size),)
 
     def add(self, sums: Arrays, own: Queries, other: Keys, masked: bool) -> Arrays:
-        scores = self.scores(_pairwise(own.query, other.key), own, other, masked)
-        d_scores = self.exp2(scores - own.log_sum) * (_pairwise(own.d_output, other.value) - own.delta)
+        do = self.do
+        scores = self.scores(do.pairwise(own.query, other.key), own, other, masked)
+        d_scores = do.exp2(scores - own.log_sum) * (do.pairwise(own.d_output, other.value) - own.delta)
         d_scores = through_soft_cap(d_scores, scores, self.soft_cap)
-        return (sums[0] + _weighted(d_scores, other.key),)
+        return (do.add_weighted(sums[0], d_scores, other.key),)
 
     def finish(self, sums: Arrays) -> Arrays:
         return (sums[0] * self.scale,)
@@ -123,14 +150,16 @@ class KeyGradients(Sweep):
     """
 
     def start(self, tokens: int, size: int) -> Arrays:
-        return _zeros(tokens, size), _zeros(tokens, size)
+        return self.do.filled(0, tokens, size), self.do.filled(0, tokens, size)
 
     def add(self, sums: Arrays, own: Keys, other: Queries, masked: bool) -> Arrays:
-        scores = self.scores(_pairwise(own.key, other.query), other, own, masked)
-        weights = self.exp2(scores - other.log_sum)
-        d_scores = weights * (_pairwise(own.value, other.d_output) - other.delta)
+        do = self.do
+        scores = self.scores(do.pairwise(own.key, other.query), other, own, masked)
+        weights = do.exp2(scores - other.log_sum)
+        d_scores = weights * (do.pairwise(own.value, other.d_output) - other.delta)
         d_scores = through_soft_cap(d_scores, scores, self.soft_cap)
-        return sums[0] + _weighted(d_scores, other.query), sums[1] + _weighted(weights, other.d_output)
+        d_value = do.add_weighted(sums[1], weights, other.d_output)
+        return do.add_weighted(sums[0], d_scores, other.query), d_value
 
     def finish(self, sums: Arrays) -> Arrays:
         return sums[0] * self.scale, sums[1]
@@ -139,18 +168,6 @@ class KeyGradients(Sweep):
 def precision(dtype: Any) -> str:
     # Accelerators round float32 operands unless told not to, and a TPU refuses `highest` for other types.
     return "highest" if dtype == jnp.float32 else "default"
-
-
-def _zeros(*shape: int) -> jax.Array:
-    return jnp.zeros(shape, jnp.float32)
-
-
-def _pairwise(left: jax.Array, right: jax.Array) -> jax.Array:
-    return _dot(left, right, contracted=1)
-
-
-def _weighted(weights: jax.Array, vectors: jax.Array) -> jax.Array:
-    return _dot(weights.astype(vectors.dtype), vectors, contracted=0)
 
 
 def _dot(left: jax.Array, right: jax.Array, contracted: int) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxft.attention.flash import LARGEST_HEAD
 from jaxft.config import Config, loading
 from jaxft.data.encode import Splits
 from jaxft.data.marker import Marker
-from jaxft.devices import hosts, mesh, precision, startup
+from jaxft.devices import mesh, precision, startup
 from jaxft.errors import UserError
 from jaxft.exports import prompt_settings
 from jaxft.exports.tuned import Tuned
@@ -122,9 +122,6 @@ def make_runtime(config: Config, base: BaseModel, described: Sequence[Any] = ())
     for size, each in heads.items():
         is_exception = size > LARGEST_HEAD >= min(heads)  # A kernel that was asked for serves the others.
         kernels[size] = choose("auto" if is_exception and name != "xla" else name, device, each)
-    if len(set(hosts.gather(repr(kernels)))) > 1:  # All hosts must run one program.
-        terminal.warn("Attention: the kernel failed its check on another host, so all use xla.")
-        kernels = {}
     kernel = kernels.pop(spec.head_size, xla_kernel(device.platform))
     return Runtime(devices, dtype, kernel, config.model.remat, tuple(kernels.items()))
 

@@ -37,8 +37,8 @@ class ModelConfig:
         "none", "`nf4` holds the layers' frozen matrices in 4 bits (QLoRA). A checkpoint saved so stays so."
     )
     max_length: int = key(2048, "The longest example, in tokens.", minimum=2)
-    attention: Literal["auto", "xla", "pallas_gpu", "pallas_tpu"] = key(
-        "auto", "The attention backend. `auto` takes the device's kernel if it passes a check, or else `xla`."
+    attention: Literal["auto", "xla", "mosaic_gpu", "pallas_gpu", "pallas_tpu"] = key(
+        "auto", "The attention backend. `auto` takes the fastest kernel that passes a check, or else `xla`."
     )
     remat: Literal["auto", "full", "dots", "none"] = key(
         "auto",

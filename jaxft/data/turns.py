@@ -229,7 +229,10 @@ class TurnWriter:
             return generated
         opening, middle, plain = self._own_form
         if opening.strip() and generated.startswith(opening):
-            thought, found, reply = generated.removeprefix(opening).partition(middle)
+            thought, found, reply = generated.removeprefix(opening).partition(middle.strip() or middle)
+            # Models are less exact than templates about the space around what closes their reasoning.
+            thought = thought.removesuffix(middle[: len(middle) - len(middle.lstrip())])
+            reply = reply.removeprefix(middle[len(middle.rstrip()) :])
             return f"{OPEN}\n{thought}\n{CLOSE}\n\n{reply}" if found else f"{OPEN}\n{thought}"
         return generated.removeprefix(plain)
 

@@ -21,7 +21,7 @@ def state_places(slots: int) -> int:
 
 
 def empty_links(rows: int, length: int) -> Links:
-    return Links.empty(rows, length, _MOST_WAYPOINTS, _MOST_WAYPOINTS + max(length // 64, 8))
+    return Links.empty(rows, length, _MOST_WAYPOINTS, _MOST_WAYPOINTS + min(max(length // 64, 8), 16))
 
 
 class Waypoints:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 AMPERE = 8
 """The first generation of NVIDIA GPUs that computes in bfloat16."""
+HOPPER = 9
 
 
 def nvidia_generation(device: Any) -> int:

@@ -11,6 +11,8 @@ from jaxft.devices import hosts
 from jaxft.devices.targets import GPU_MEMORY_SHARE
 from jaxft.system import cache, storage, terminal
 
+DETERMINISTIC_FLAG = "--xla_gpu_deterministic_ops=true"
+
 
 class _WholeEntries(lru_cache.LRUCache):
     """A cache that writes atomically. JAX's writes in place, once, so an entry cut short stays damaged."""
@@ -24,9 +26,8 @@ class _WholeEntries(lru_cache.LRUCache):
 
 def start_jax(deterministic: bool) -> None:
     """Applies the process-wide settings. Every host must call it, before JAX touches a device."""
-    flag = "--xla_gpu_deterministic_ops=true"
-    if deterministic and flag not in os.environ.get("XLA_FLAGS", ""):
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+    if deterministic and DETERMINISTIC_FLAG not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC_FLAG}"
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two spellings together.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     if not hosts.is_first():

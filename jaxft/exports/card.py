@@ -13,6 +13,7 @@ from urllib import parse
 from jaxft.exports.tuned import Tuned
 from jaxft.families import weight_map
 from jaxft.hf.peft_folder import BASE_CONFIG_FILE
+from jaxft.models.base import is_expert
 from jaxft.sql import addresses
 from jaxft.system import storage
 
@@ -108,7 +109,8 @@ def quantization_config(tuned: Tuned) -> dict[str, Any] | None:
     base = tuned.base
     if base.is_saved_quantized or not tuned.model.quantized_paths():
         return None
-    whole = [weight_map.target_name(base.family, module) for module in tuned.adapter.saved_modules]
+    plain = [*tuned.adapter.saved_modules, *["layer_inputs.projection"] * bool(base.spec.layer_input_width)]
+    whole = [weight_map.target_name(base.family, module) for module in plain]
     return {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
@@ -128,7 +130,14 @@ def _loading_section(tuned: Tuned) -> list[str]:
         lines += ["**This adapter was trained with changed RoPE settings, and is wrong without them.**", ""]
         code.append(f'config = transformers.AutoConfig.from_pretrained(f"{{adapter}}/{BASE_CONFIG_FILE}")')
         arguments += ", config=config"
-    if quantization := quantization_config(tuned):
+    if any(map(is_expert, tuned.model.quantized_paths())):
+        warning = (
+            "It was trained on experts in 4 bits, which transformers cannot hold. Use the merged export."
+        )
+        lines += [f"**{warning}**", ""]
+    if base.is_mxfp4:
+        arguments += ", quantization_config=transformers.Mxfp4Config(dequantize=True)"
+    elif quantization := quantization_config(tuned):
         code.append(f"in_4_bits = transformers.BitsAndBytesConfig(**{quantization!r})")
         arguments += ", quantization_config=in_4_bits"
     if base.new_tokens and not tuned.adapter.peft_loads_new_rows:

@@ -24,6 +24,7 @@ _TOKENIZER_FILES = (
     PROCESSOR_TEMPLATE,
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
 )
 # Scores are of greedy answers, and servers take their defaults from these keys. No `temperature` of 0 takes
 # their place, since transformers would then refuse to save the model again.

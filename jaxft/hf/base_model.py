@@ -168,9 +168,10 @@ class BaseModel:
         spec = self.declared_spec
         saved = next((each for each in self.on_disk.values() if isinstance(each, nf4.SavedQuantized)), None)
         if spec.quantization and saved:
-            spec = dataclasses.replace(
-                spec, quantization=dataclasses.replace(spec.quantization, rounding=saved.rounding)
+            kept = spec.quantization.kept | (
+                self._plain_experts() if self.config.quantize == "none" else set()
             )
+            spec = dataclasses.replace(spec, quantization=Quantization(kept, saved.rounding))
         embedding = self.tensors.get(self.names("embedding.weight")[0])
         head = self.tensors.get(self.names("head.weight")[0])
         if spec.tied and embedding and head:
@@ -178,6 +179,19 @@ class BaseModel:
             is_copy = embedding.shape == head.shape and all(equal_blocks)
             return dataclasses.replace(spec, tied=is_copy)
         return spec
+
+    def _plain_experts(self) -> set[str]:
+        """The modules of experts that bitsandbytes left as they were, as it does unless each is a layer."""
+        stacks = (name for name, stack in self.stored_spec.stacks.items() if stack.spec.experts)
+        modules = {f"{stack}.mixture.experts.{part}" for stack in stacks for part in ("up", "down")}
+        stored = {
+            module: filter(None, map(self.tensors.get, self.module_names(module))) for module in modules
+        }
+        return {module for module in modules if not all(map(nf4.is_quantized, stored[module]))}
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.settings.get("quantization_config", dict, {}).get("quant_method") == "mxfp4"
 
     @property
     def is_resized(self) -> bool:
@@ -278,12 +292,11 @@ class BaseModel:
     def quantized(self, name: str) -> Stored:
         """One of `tensors`, as a model that holds it in 4 bits sees it."""
         tensor = self.tensors[name]
-        if isinstance(tensor, nf4.Nf4Matrix):
+        if nf4.is_quantized(tensor):
             return tensor
-        if len(tensor.shape) == 3:  # Experts. bitsandbytes leaves them as they are, unless each is a layer.
-            is_saved = isinstance(tensor, Joined) and isinstance(tensor.matrices[0][0], nf4.Nf4Matrix)
-            each = ([nf4.QuantizedOnLoad.of(Part.of(tensor, expert))] for expert in range(tensor.shape[0]))
-            return tensor if is_saved else Joined.of(name, list(each))
+        if len(tensor.shape) == 3 and self.spec.quantization:  # Experts
+            experts, rounding = range(tensor.shape[0]), self.spec.quantization.rounding
+            return Joined.of(name, [[nf4.QuantizedOnLoad.of(Part.of(tensor, n), rounding)] for n in experts])
         if self.is_saved_quantized:
             raise UserError(f"{self.source.name}: {name} is not quantised, though its config.json says so.")
         return nf4.QuantizedOnLoad.of(tensor)

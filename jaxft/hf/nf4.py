@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -59,10 +60,15 @@ class Nf4Matrix(Stored):
 @dataclasses.dataclass(frozen=True)
 class QuantizedOnLoad(Nf4Matrix):
     original: Stored
+    rounded_to: str
 
     @classmethod
-    def of(cls, stored: Stored) -> "QuantizedOnLoad":
-        return cls(stored.file, stored.name, stored.shape, stored.format, stored)
+    def of(cls, stored: Stored, rounding: str = "float32") -> "QuantizedOnLoad":
+        return cls(stored.file, stored.name, stored.shape, stored.format, stored, rounding)
+
+    @property
+    def rounding(self) -> str:
+        return self.rounded_to
 
     def _blocks(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
         values = self.original.read([slice(rows.start, rows.stop)]).ravel()
@@ -129,6 +135,11 @@ def skipped_modules(settings: ModelSettings) -> list[str] | None:
             "Use the unquantised weights (some are named -BF16), with model.quantize=nf4 if they do not fit."
         )
     return [str(name) for name in config.get("llm_int8_skip_modules", list, [])]
+
+
+def is_quantized(tensor: Stored) -> bool:
+    matrices = itertools.chain(*tensor.matrices) if isinstance(tensor, Joined) else [tensor]
+    return all(isinstance(matrix, Nf4Matrix) for matrix in matrices)
 
 
 def join_saved(tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -31,6 +31,8 @@ Change = Callable[[Any, np.ndarray], np.ndarray]
 
 
 def row_blocks(shape: Sequence[int]) -> list[slice]:
+    if not shape:  # A single number, which any index reads whole.
+        return [slice(0, 1)]
     rows = max(BLOCK_SIZE // max(math.prod(shape[1:]), 1), 1)
     return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
 

@@ -24,7 +24,7 @@ def gpu(kind, capability):
     return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
 
 
-H100 = gpu("NVIDIA H100", "9.0")
+H100, A100 = gpu("NVIDIA H100", "9.0"), gpu("NVIDIA A100", "8.0")
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def checked_on_the_cpu(monkeypatch):
     return cpu
 
 
-@pytest.mark.parametrize(("device", "expected"), [(H100, GpuKernel), (TPU, TpuKernel)])
+@pytest.mark.parametrize(("device", "expected"), [(A100, GpuKernel), (TPU, TpuKernel)])
 def test_auto_takes_the_devices_kernel_once_it_has_passed(
     checked_on_the_cpu, monkeypatch, capsys, device, expected
 ):
@@ -78,7 +78,7 @@ def test_on_a_cpu_auto_is_xla_and_a_named_kernel_is_interpreted_with_a_warning(c
         assert f"warning: model.attention={name} is interpreted" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("device", [H100, TPU])
+@pytest.mark.parametrize("device", [A100, TPU])
 def test_a_backend_that_cannot_be_imported_gives_way_to_xla_with_a_warning(monkeypatch, capsys, device):
     backend = f"pallas_{device.platform}"
     monkeypatch.setitem(sys.modules, f"jaxft.attention.{backend}", None)
@@ -92,11 +92,11 @@ def test_a_backend_that_cannot_be_imported_gives_way_to_xla_with_a_warning(monke
 
 
 def assert_refused(capsys, heads, reason):
-    assert isinstance(choose_kernel("auto", H100, heads), XlaKernel)
+    assert isinstance(choose_kernel("auto", A100, heads), XlaKernel)
     printed = capsys.readouterr().out
     assert printed.startswith("warning: Attention: pallas_gpu FAILED") and reason in printed
     with pytest.raises(UserError, match=reason):
-        choose_kernel("pallas_gpu", H100, heads)
+        choose_kernel("pallas_gpu", A100, heads)
 
 
 def test_a_kernel_that_does_not_compile_is_refused(checked_on_the_cpu, capsys):
@@ -126,3 +126,54 @@ class Faulty(XlaKernel):
 def test_a_kernel_that_is_wrong_is_refused(checked_on_the_cpu, monkeypatch, capsys, fault, result):
     monkeypatch.setattr(backends, "load_kernel", lambda *_: Faulty(128, fault=fault))
     assert_refused(capsys, dataclasses.replace(HEADS, windows=(4096,)), f"its {result} differs")
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """`auto` on an H100 whose kernels, by name, take these times. None fails its check."""
+
+    def choose(**seconds):
+        monkeypatch.setattr(backends, "find_fault", lambda name, *_: None if seconds[name] else "it is wrong")
+        monkeypatch.setattr(backends, "seconds_for", lambda name, *_: seconds[name])
+        return choose_kernel("auto", H100, HEADS)
+
+    monkeypatch.setattr(backends, "MOSAIC_FROM", (0,))
+    monkeypatch.setattr(backends, "load_kernel", lambda name, *_: name)
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("mosaic", "triton", "expected"),
+    [
+        (1, 2, "mosaic_gpu"),
+        (2, 1, "pallas_gpu"),
+        (1.02, 1, "mosaic_gpu"),
+        (None, 9, "pallas_gpu"),
+        (9, None, "mosaic_gpu"),
+    ],
+)
+def test_auto_takes_the_fastest_that_passes(on_hopper, mosaic, triton, expected):
+    assert on_hopper(mosaic_gpu=mosaic, pallas_gpu=triton) == expected
+
+
+def test_a_deterministic_run_does_not_choose_by_the_clock(on_hopper, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", backends.DETERMINISTIC_FLAG)
+    assert on_hopper(mosaic_gpu=2, pallas_gpu=1) == "mosaic_gpu"
+
+
+def test_a_kernel_that_fails_on_another_host_is_used_on_none(on_hopper, monkeypatch):
+    monkeypatch.setattr(backends.hosts, "gather", lambda own: [own, own | {"mosaic_gpu": float("inf")}])
+    assert on_hopper(mosaic_gpu=1, pallas_gpu=2) == "pallas_gpu"
+
+
+def test_timing_runs_both_passes_of_the_kernel(monkeypatch):
+    monkeypatch.setattr(check, "_TIMED_KEYS", 64)
+    assert 0 < check.seconds_for(XlaKernel(32), jax.devices()[0], HEADS) < 10
+
+
+@pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "10.0", "12.0"])
+def test_on_this_jax_no_gpu_from_ampere_on_is_left_with_xla(capability):
+    device = gpu("NVIDIA GPU", capability)
+    assert isinstance(backends.planned_kernel("auto", device, HEADS), GpuKernel)
+    with pytest.raises(UserError, match="needs a Hopper GPU"):
+        choose_kernel("mosaic_gpu", device, HEADS)

@@ -1,13 +1,16 @@
 """The Pallas kernels, interpreted, against dense float64 attention."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from jax.experimental.pallas import tpu
 from reference_attention import dense_attention, random_forest, within_window
 
 from jaxft.attention import splash
 from jaxft.attention.check import TOLERANCES, relative_error, tree_row, values_and_gradients
+from jaxft.attention.dispatch import attend_locally
 from jaxft.attention.mask import Mask
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
@@ -150,3 +153,31 @@ def test_constant_keys_are_seen_by_their_own_trees_alone(backend, window):
     for ours, theirs, skipped in zip(found, expected, (0, 0, count, count), strict=True):
         np.testing.assert_allclose(ours[:, skipped:], theirs[:, skipped:], atol=1e-5, rtol=1e-5)
     assert not np.asarray(found[2])[:, :384].any(), "whole blocks of constants must get no gradient"
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas_gpu", "pallas_tpu"])
+def test_sinks_are_keys_of_one_score_and_no_value(backend):
+    generator = np.random.default_rng(0)
+    forests = [
+        random_forest(generator, 150, 9, branching) for branching in (0.8, 0)
+    ]  # The second for splash.
+    until, positions, visible = map(np.stack, zip(*forests, strict=True))
+    arrays = [generator.normal(size=shape) for shape in [(2, 150, 2, 16)] * 3 + [(2,)]]
+    query, key, value, sinks = theirs = [torch.tensor(array, requires_grad=True) for array in arrays]
+    scores = (torch.einsum("rqhd,rkhd->rhqk", query, key) / 4).masked_fill(
+        torch.tensor(~visible)[:, None], -1e300
+    )
+    weights = torch.cat([scores, sinks[:, None, None].expand(2, 2, 150, 1)], -1).softmax(-1)[..., :-1]
+    expected = torch.einsum("rhqk,rkhd->rqhd", weights, value)
+    expected.backward(expected.detach())
+    kernel = XlaKernel(64) if backend == "xla" else make_kernel(backend, 16)
+
+    @jax.jit
+    def ours(*arrays):
+        output, pull_back = jax.vjp(
+            lambda *a: attend_locally(kernel, *a[:3], Mask(until, positions), a[3]), *arrays
+        )
+        return output, *pull_back(output)
+
+    for found, own in zip(ours(*arrays), [expected.detach(), *(each.grad for each in theirs)], strict=True):
+        np.testing.assert_allclose(found, own, atol=1e-5, rtol=1e-5)

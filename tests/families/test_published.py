@@ -14,6 +14,7 @@ from benchmarking.shapes import PUBLISHED
 from sequences import random_ids
 
 from jaxft.attention.xla import XlaKernel
+from jaxft.data.chat import ChatFormat
 from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.models.periods import periods
@@ -102,3 +103,15 @@ def test_an_adapter_that_was_trained_on_qwens_text_model_alone_loads(tmp_path):
     theirs.save_pretrained(tmp_path / "adapter")
     logits = tiny.base_logits(base, ids, adapter__load_from=tmp_path / "adapter")
     np.testing.assert_allclose(logits, tiny.torch_logits(theirs.eval(), ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("space", ["", "\n"])
+def test_reasoning_in_gemmas_channel_ends_with_or_without_a_line_break(space):
+    template = tiny.CHATML.replace(
+        "m.content",
+        "('<|channel>thought\n' + m.reasoning_content + '\n<channel|>' if m.reasoning_content else '')"
+        " + m.content",
+    )
+    chat = ChatFormat(tokenizer := tiny.make_tokenizer(template))
+    ids = tokenizer.encode(f"<|channel>thought\nHm.{space}<channel|>Yes", add_special_tokens=False)
+    assert chat.answer_text(ids, []) == "<think>\nHm.\n</think>\n\nYes"

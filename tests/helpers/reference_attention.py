@@ -1,7 +1,6 @@
 """Dense float64 attention in PyTorch, with a mask built from ancestry rather than from `visible_until`."""
 
 import numpy as np
-import torch
 
 
 def random_forest(generator, length, padding=0, branching=0.8):
@@ -22,6 +21,8 @@ def within_window(visible, positions, window):
 
 def dense_attention(query, key, value, visible, d_output, scale=None, soft_cap=None):
     """The output, and the gradients of query, key and value."""
+    import torch  # Here, so that the rest serves where there is none.
+
     inputs = [torch.tensor(np.asarray(a, np.float64), requires_grad=True) for a in (query, key, value)]
     query, key, value = inputs
     key, value = (array.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for array in (key, value))

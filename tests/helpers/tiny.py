@@ -84,7 +84,7 @@ VISION = {
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 2}
 QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4}
-GEMMA4_VISION = VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}
+GEMMA4_VISION = VISION | {"num_key_value_heads": 2, "position_embedding_size": 4, "use_clipped_linears": True}
 
 
 def auto_class(config):
@@ -198,7 +198,9 @@ def assert_identical(first, second):
     assert first.keys() == second.keys()
     for name, tensor in first.items():
         assert tensor.dtype == second[name].dtype
-        assert torch.equal(tensor.view(torch.uint8), second[name].view(torch.uint8)), name
+        assert torch.equal(*(torch.atleast_1d(each).view(torch.uint8) for each in (tensor, second[name]))), (
+            name
+        )
 
 
 class Job:

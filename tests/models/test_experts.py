@@ -13,10 +13,13 @@ import pytest
 import runs
 import tiny
 import torch
+import transformers
 from sequences import random_family, random_ids
 from transformers.integrations import mxfp4
 
 from jaxft.data.pack import pack
+from jaxft.data.rows import Packing
+from jaxft.decoding.generator import Generator
 from jaxft.errors import UserError
 from jaxft.exports.merged import export_merged
 from jaxft.exports.peft import export_adapter
@@ -203,3 +206,37 @@ def test_pefts_adapters_on_experts_load_and_go_back(qwen, tmp_path, options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
         assert_logits(peft.PeftModel.from_pretrained(tiny.load_torch(qwen), tmp_path / "ours"), logits)
+
+
+def test_experts_that_bitsandbytes_saved_unquantised_stay_so(qwen, tmp_path):
+    options = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    tiny.load_torch(qwen, quantization_config=options, device_map="cpu").save_pretrained(tmp_path)
+    assert not any("experts" in path for path in tiny.make_job(tmp_path).model.quantized_paths())
+    assert (
+        sum(
+            "experts" in path
+            for path in tiny.make_job(tmp_path, model__quantize="nf4").model.quantized_paths()
+        )
+        == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("qwen3_5_moe", "bfloat16"), ("gpt_oss", "bfloat16"), ("gemma4_text", "float16")]
+)
+@pytest.mark.slow
+def test_in_16_bits_a_step_is_near_that_in_float32_and_answers_come(tmp_path, name, dtype):
+    base, found = hybrids.save(tmp_path, name), []
+    batch = tiny.microbatches(pack(random_family(np.random.default_rng(0), 8), [[range(8)]], 200, 1)[0])
+    for each in ("float32", dtype):
+        job = tiny.make_job(base, model__dtype=each, adapter__targets="all-linear")
+        trainable, frozen = tiny.load_weights(job)
+        function = jax.jit(functools.partial(mean_loss_and_gradients, job.model))
+        loss, gradients = function(trainable, frozen, batch, jax.random.key(0))
+        found.append((loss.item(), np.concatenate([np.ravel(array) for array in gradients.values()])))
+    # Rounding changes a few tokens' picks, so the two differ by more than rounding.
+    assert (
+        found[1][0] == pytest.approx(found[0][0], rel=0.02)
+        and np.corrcoef(found[0][1], found[1][1])[0, 1] > 0.9
+    )
+    assert len(Generator(job.model, Packing(128, 8), 4, ())(trainable | frozen, [IDS])[0]) == 4
