@@ -4,7 +4,10 @@ import difflib
 import errno
 import os
 import re
+import sys
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class UserError(Exception):
@@ -51,3 +54,13 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {prefix}{nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def printable(text: str) -> str:
+    """The text with escapes for whatever would command a terminal. Tabs and line breaks stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def warn_plainly(message: str) -> None:
+    """For code that must run on the standard library alone. All else warns through `terminal`."""
+    print(f"warning: {printable(message)}", file=sys.stderr)

@@ -1,11 +1,12 @@
 """Answer a prompt, or a question about a database with the SQL and its rows."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from jaxft.commands import cli
 from jaxft.config import loading
-from jaxft.errors import UserError
+from jaxft.errors import UserError, printable
 from jaxft.sql import addresses
 from jaxft.system import terminal
 
@@ -35,10 +36,10 @@ def main(arguments: Sequence[str]) -> None:
             options.model, options.run, options.checkpoint or "best", options.task, overrides, lazy=True
         )
         if not options.database:
-            print(*loaded.sample([options.prompt])[0], sep="\n\n---\n\n")
+            _write("\n\n---\n\n".join(loaded.sample([options.prompt])[0]))
             return
         result = loaded.ask(options.database, options.question, options.evidence)
-    print(result.sql, flush=True)
+    _write(result.sql)
     if result.error:
         terminal.warn(f"The query failed: {result.error}")
         raise SystemExit(1)
@@ -51,6 +52,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     shown = f", the first {len(result.rows)} shown" if result.count > len(result.rows) else ""
     terminal.say(f"{result.count:,} row(s){shown}")
+
+
+def _write(answer: str) -> None:
+    """A pipe gets the answer exactly."""
+    print(printable(answer) if sys.stdout.isatty() else answer, flush=True)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import functools
 import json
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from jaxft.commands import cli
-from jaxft.errors import UserError
+from jaxft.errors import UserError, printable, warn_plainly
 from jaxft.sql.engine import Limits
 from jaxft.system import cpus
 from jaxft.tasks.base import Score
@@ -45,7 +44,7 @@ def _warn_if_misaligned(
         problem = f"{strangers} name another database than their question's"
     else:
         return
-    print(f"warning: predictions are paired with questions in file order, but {problem}.", file=sys.stderr)
+    warn_plainly(f"predictions are paired with questions in file order, but {problem}.")
 
 
 def _source(path: Path, predictions: Path) -> question_files.Source:
@@ -77,7 +76,7 @@ def _table(report: dict[str, Any]) -> str:
     lines = [f"{'':12}{'questions':>10}{'correct':>9}{'execution accuracy':>20}{'soft F1':>9}"]
     lines[0] += f"{'R-VES':>9}" if "r_ves" in report else ""
     for name, row in [*report["by_difficulty"].items(), ("total", report)]:
-        counts = f"{name:12}{row['questions']:10}{row['correct']:9}"
+        counts = f"{printable(name):12}{row['questions']:10}{row['correct']:9}"
         lines.append(f"{counts}{row['execution_accuracy']:20.2f}{row['soft_f1']:9.2f}")
         lines[-1] += f"{row['r_ves']:9.2f}" if "r_ves" in row else ""
     failures = (f"{kind.replace('_', ' ')} {count}" for kind, count in report["failures"].items())
@@ -120,7 +119,7 @@ def main(arguments: Sequence[str]) -> None:
     with ThreadPoolExecutor(cpus.usable_cpus()) as pool:
         scores = list(pool.map(functools.partial(_score, r_ves=options.r_ves), questions, predictions))
     if warning := metrics.empty_gold_warning(scores):
-        print(f"warning: {warning}", file=sys.stderr)
+        warn_plainly(warning)
     report = _report(questions, scores)
     print(json.dumps(report) if options.json else _table(report))
 

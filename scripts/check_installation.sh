@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Install jaxft as a user would, on Python 3.12 with its newest jax and without torch, and test that copy.
+#
+# With --beyond-bounds it takes the newest release of every package, to show what the next ones will break.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
@@ -13,6 +15,13 @@ quick=(
   tests/attention/test_{backends,mosaic}.py tests/commands/test_{api,bad_input,lowering}.py tests/data/test_packing.py
   tests/runs/test_{checkpoints,faults,released}.py tests/devices/test_compile_cache.py tests/project/test_public_names.py
 )
+
+constraints=constraints.txt
+case "${1:-}" in
+  '') ;;
+  --beyond-bounds) constraints=/dev/null ;;
+  *) echo "usage: $0 [--beyond-bounds]" >&2 && exit 2 ;;
+esac
 
 pip() {
   "$bin/python" -m pip "$@" > "$scratch/pip.log" 2>&1 || { tail -n 30 "$scratch/pip.log"; exit 1; }
@@ -29,9 +38,15 @@ snapshot=(git --git-dir="$scratch/repository" --work-tree=. -c user.name=jaxft -
 "${snapshot[@]}" add pyproject.toml README.md LICENSE jaxft
 "${snapshot[@]}" commit --quiet --message "The working tree"
 git clone --quiet "$scratch/repository" "$scratch/source"
+[ $# = 0 ] || sed -i -E 's/,<=[0-9.]+"/"/g' "$scratch/source/pyproject.toml"
 pip wheel --no-deps --wheel-dir "$scratch" "$scratch/source"
-pip install --constraint constraints.txt "$scratch"/jaxft-*.whl pytest pytest-xdist requests
+pip install --constraint $constraints "$scratch"/jaxft-*.whl pytest pytest-xdist requests
 "$bin/python" -c 'import importlib.util as u, jax; print("jax", jax.__version__); assert not u.find_spec("torch")'
+if [ $# = 1 ]; then
+  echo "Not at their bounds:"
+  "$bin/python" -m pip list --format=freeze | tr 'A-Z_' 'a-z-' | sed 's/==/<=/' | grep -vxFf constraints.txt | sed 's/<=/ /'
+  JAX_PLATFORMS=cpu "$bin/python" scripts/compile_attention.py v5e cuda --lower-only || echo "FAILED: the kernels do not lower." >&2
+fi
 train_briefly from-wheel
 XLA_FLAGS= "$bin/pytest" -q -n 2 --dist loadfile -p no:cacheprovider "${quick[@]}"
 

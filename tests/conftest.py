@@ -89,4 +89,3 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--gold-every", type=int, default=10, help="hold every Nth gold query to the constraint")
     parser.addoption("--every-family", action="store_true", help="run each with experts or states on a mesh")
-    parser.addoption("--kills", type=int, default=5, help="how many seeded moments to kill a run at")

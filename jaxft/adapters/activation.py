@@ -40,18 +40,23 @@ def find_marker(config: AdapterConfig, base: BaseModel, stored: Sequence[int]) -
     return marker
 
 
+def can_activate(base: BaseModel, module: str) -> bool:
+    """False where transformers passes all rows' tokens as one list, in which peft cannot find the marker."""
+    is_shared_expert = "shared_expert" in weight_map.target_name(base.family, module)
+    return not (is_shared_expert or weight_map.is_bare(base.family, module))
+
+
 def require_constant_prefix(
     base: BaseModel, modules: Sequence[str], saved_modules: Sequence[str], rows: Sequence[int]
 ) -> None:
     """Refuses whatever else would train and change the keys and values before the marker."""
     if "head" in modules:
         raise UserError("adapter.starts_at is for LoRA on the layers. Take the head out of adapter.targets.")
-    if bare := [
-        weight_map.target_name(base.family, each) for each in modules if weight_map.is_bare(base.family, each)
-    ]:
+    if refused := [each for each in modules if not can_activate(base, each)]:
         raise UserError(
-            f"adapter.starts_at cannot act on {bare[0]}, since peft cannot activate LoRA on experts or their "
-            "router. Name other layers in adapter.targets, or all-linear, which then leaves those out."
+            f"adapter.starts_at cannot act on {weight_map.target_name(base.family, refused[0])}, since peft "
+            "cannot activate LoRA on experts or their router. Name other layers in adapter.targets, or "
+            "all-linear, which then leaves those out."
         )
     causes = ["the embedding in adapter.targets"] * ("embedding" in modules)
     causes += ["training the rows of tokens"] * bool(base.new_tokens or rows)

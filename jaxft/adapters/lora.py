@@ -62,8 +62,8 @@ class Lora(Adapter):
             family, saved, [*itertools.filterfalse(is_expert, layers)], key
         )
         self.marker = activation.find_marker(self.config, base, self._stored_marker)
-        if self.marker and "all-linear" in self.config.targets:  # peft cannot activate LoRA on experts.
-            adaptable = [*itertools.filterfalse(is_expert, adaptable)]
+        if self.marker and "all-linear" in self.config.targets:
+            adaptable = [module for module in adaptable if activation.can_activate(base, module)]
         targets = weight_map.find_targets(family, self.config.targets or family.lora_targets, adaptable)
         self.modules = [module for module in targets if module not in self.saved_modules]
         if self.folders and base.amendments.vocabulary and _TABLES & {*targets}:

@@ -80,7 +80,7 @@ def find_fault(kernel: Kernel, device: Any, heads: Heads) -> str | None:
 def seconds_for(kernel: Kernel, device: Any, heads: Heads) -> float:
     """The time of both passes, on a row that is half one example and half trees."""
     until, positions = tree_row([(4096,), *[(1024, *[128] * 8)] * 2], _TIMED_KEYS)
-    mask = Mask(until[None], positions[None], 0, heads.windows[-1], heads.scale, heads.soft_cap)
+    mask = Mask(jnp.array([until]), jnp.array([positions]), 0, heads.windows[-1], heads.scale, heads.soft_cap)
     with jax.default_device(device):
         query, key = (
             jax.random.normal(jax.random.key(0), (1, _TIMED_KEYS, count, heads.size), heads.dtype)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxft.errors import UserError, disk_problem, first_line, is_exhausted, is_out_of_memory
+from jaxft.errors import UserError, disk_problem, first_line, is_exhausted, is_out_of_memory, printable
 
 
 def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -53,7 +53,7 @@ def run(main: Callable[[Sequence[str]], None], arguments: Sequence[str] | None =
     except Exception as error:
         if not (message := _explanation(error)):
             raise
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(2)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxft.adapters.adapted import AdaptedModel
 from jaxft.config import Config
+from jaxft.data import windows
 from jaxft.data.corpus import Corpus, TokenSequence
 from jaxft.data.encode import Split, Splits
 from jaxft.data.marker import Marker
@@ -26,9 +27,14 @@ from jaxft.tasks import Task
 from jaxft.tracking import summaries
 
 PREFERENCE_SCORES = "preference/loss", "preference/accuracy"
+DATA_RULES = 2
+"""A run keeps the rules that it began under. Under 1, control tokens' text is not escaped, and an epoch of
+any size is planned whole."""
 
 
-def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | None = None) -> list[Splits]:
+def read_splits(
+    config: Config, base: BaseModel, *names: str, marker: Marker | None = None, rules: int = DATA_RULES
+) -> list[Splits]:
     """For each name, the split of that name, tokenised, of each task that has one.
 
     The train split, which comes first, settles the template for the others and for the export. With a
@@ -37,6 +43,7 @@ def read_splits(config: Config, base: BaseModel, *names: str, marker: Marker | N
     if not config.tasks:
         raise UserError("The config has no task. Set config.tasks.NAME = task_config(YourTask).")
     encoder, keys = base.example_encoder, config.evaluation
+    encoder.chat.control.is_on = rules > 1
     limits: dict[str, Any] = {"max_new_tokens": keys.max_new_tokens, "limit": keys.limit}
     objective, new_tokens = config.train.objective, config.grpo.max_completion_length
     sampled: dict[str, Any] = {"max_new_tokens": new_tokens} if objective == "grpo" else {}
@@ -140,7 +147,11 @@ def with_tree_size(config: Config, train: Splits, earlier: Mapping[str, Any] | N
         terminal.say(f"Keeping data.max_examples_per_tree={size}, with which this run began.")
     else:
         corpus = Corpus([split.folder for _, split in train.values()])
-        sequences = Pairs(corpus, shares=True) if config.train.objective == "dpo" else corpus
+        sequences: Sequence[TokenSequence] = (
+            Pairs(corpus, shares=True) if config.train.objective == "dpo" else corpus
+        )
+        if len(sequences) > windows.LARGE:
+            sequences = windows.typical_window(sequences, _key_of(sequences, train))
         size = choose_tree_size(sequences, config.row_length, config.train.rows_per_step)
         if config.train.objective == "grpo":
             size = max(config.grpo.generation_batch_size // config.grpo.num_generations // TREES_IN_A_STEP, 1)
@@ -148,7 +159,15 @@ def with_tree_size(config: Config, train: Splits, earlier: Mapping[str, Any] | N
     return dataclasses.replace(config, data=dataclasses.replace(config.data, max_examples_per_tree=size))
 
 
-def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
+def _key_of(sequences: Sequence[TokenSequence], train: Splits) -> Any:
+    """Names the train splits' sequences in the cache."""
+    return [
+        [split.folder.name for _, split in train.values()],
+        isinstance(sequences, Pairs) and [sequences.shares],
+    ]
+
+
+def plan_stream(config: Config, adapted: AdaptedModel, train: Splits, rules: int = DATA_RULES) -> Stream:
     """Plans which examples go into which row of which step."""
     for name, (task, split) in train.items():
         if not split.corpus():
@@ -174,7 +193,7 @@ def plan_stream(config: Config, adapted: AdaptedModel, train: Splits) -> Stream:
     counts = epoch_counts(sizes, weights, config.data.temperature)
     mixture = Mixture(sizes, counts, bool(adapted.adapter.tasks))
     seed = config.seed if config.data.shuffle else None
-    stream = Stream(sequences, packing, keys, seed, mixture)
+    stream = Stream(sequences, packing, keys, seed, mixture, _key_of(sequences, train) if rules > 1 else None)
     summaries.describe_mixture(list(train), mixture)
     if objective == "grpo":
         terminal.say(f"{stream.steps:,} steps of {prompts} prompts x {config.grpo.num_generations} answers")

@@ -104,8 +104,9 @@ class LoadedModel:
     def prompt(
         self, database: str | os.PathLike[str], question: str, evidence: str = ""
     ) -> list[dict[str, str]]:
-        """The messages that `ask` gives the model."""
-        return [dict(turn) for turn in self._question(database, question, evidence)[1].messages]
+        """The messages that `ask` gives the model, with the text of any control token escaped."""
+        messages = self._question(database, question, evidence)[1].messages
+        return list(self._base.example_encoder.chat.control.escaped(messages))
 
     def _question(self, database: object, question: str, evidence: str) -> tuple[AsksDatabases, Example]:
         context = self._base.example_encoder.context(self._config.evaluation.max_new_tokens)

@@ -1,7 +1,6 @@
 """A whole run: check everything, find where it stands, train, and export the best checkpoint."""
 
 import dataclasses
-import os
 import time
 
 from jaxft.adapters.adapted import AdaptedModel
@@ -30,9 +29,10 @@ _START_AGAIN = "Set another output_dir, or --config.overwrite=True to start agai
 
 def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     """Trains, and returns the run's folder. `started` is the `time.monotonic()` when the command began."""
-    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job repeats its command, to go on.
-        asked = dataclasses.replace(asked, overwrite=False)
     startup.start_jax(asked.deterministic)
+    if asked.overwrite:
+        meant = choose_folder(recipe, asked)
+        asked = dataclasses.replace(asked, overwrite=hosts.on_first(lambda: resuming.overwrites(meant)))
 
     # Open the model and read the data. No weight loads, and the folder does not change, until all is checked.
     earlier = resuming.earlier_record(choose_folder(recipe, asked), asked.overwrite)
@@ -41,11 +41,15 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     marker = adapted.adapter.marker
     if marker and not adapted.adapter.as_loaded().marker:
         terminal.warn("The loaded adapter acts on all tokens, and adapter.starts_at switches it off on some.")
-    train, validation = data_setup.read_splits(config, adapted.base, "train", "validation", marker=marker)
     other = resuming.run_of(config.checkpoint.resume_from)
-    config = data_setup.with_tree_size(config, train, other.record() if other else earlier)
+    began = other.record() if other else earlier
+    rules = began["run"].get("data_rules", 1) if began else data_setup.DATA_RULES
+    train, validation = data_setup.read_splits(
+        config, adapted.base, "train", "validation", marker=marker, rules=rules
+    )
+    config = data_setup.with_tree_size(config, train, began)
     metric = data_setup.choose_metric(config, adapted.base, validation)
-    stream = data_setup.plan_stream(config, adapted, train)
+    stream = data_setup.plan_stream(config, adapted, train, rules)
 
     # Now that the run's length is known, settle its folder, and see that any run in it is of this job.
     folder = choose_folder(recipe, asked, stream.steps)
@@ -57,7 +61,7 @@ def run_training(recipe: str, asked: Config, started: float) -> RunFolder:
     model_setup.train_untrained_rows(adapted, train, resumed["run"] if resumed else None)
     summaries.describe_parameters(adapted.model)
     summaries.describe_placement(adapted.model, config.train)
-    record = _make_record(config, adapted, train)
+    record = _make_record(config, adapted, train, rules)
     scoring = identity.scoring_digest(config.evaluation, validation)
     identity.check_hosts_agree(record, scoring)
     if earlier and (changes := identity.check_same_job(earlier, record, folder.path, _START_AGAIN)):
@@ -140,7 +144,7 @@ def choose_folder(recipe: str, config: Config, steps: int | None = None) -> RunF
     return RunFolder(storage.locate(path))
 
 
-def _make_record(config: Config, adapted: AdaptedModel, train: Splits) -> Record:
+def _make_record(config: Config, adapted: AdaptedModel, train: Splits, rules: int) -> Record:
     base = adapted.base
     chat = base.example_encoder.chat if any(split.has_conversations for _, split in train.values()) else None
     run = {
@@ -158,6 +162,8 @@ def _make_record(config: Config, adapted: AdaptedModel, train: Splits) -> Record
         "vocabulary": base.amendments.vocabulary,
         "marker": list(adapted.adapter.marker.tokens) if adapted.adapter.marker else [],
         "trained_rows": list(adapted.adapter.base_tokens),
+        "data_rules": rules,
+        "slurm_job": resuming.slurm_job(),
     }
     return loading.to_json(config) | {"run": run}
 

@@ -4,16 +4,19 @@ One rule holds for every trained turn: the tokens before it are the generation p
 from the export, and the trained tokens are what the model must then write, through one terminator.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxft.data import template
+from jaxft.data.control import ESCAPED, ControlTokens
 from jaxft.data.template import Messages, Rewriting, Tools
 from jaxft.data.turns import PROBE_ANSWER, PROBE_CHAT, TurnWriter, without_reasoning
 from jaxft.errors import UserError
 from jaxft.tasks import reasoning
+from jaxft.tasks.lengths import shortened
 
 Encoded = tuple[list[int], list[bool]]
 """Token ids, and for each whether it is trained."""
@@ -32,9 +35,12 @@ class Survey(NamedTuple):
     """All that could be rewritten in it."""
 
 
-def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+def token_ids(tokenizer: Any, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
+    """Of a huge text with more than `most` tokens, only a start that has more too."""
     if not texts:
         return []
+    if most is not None:
+        texts = [shortened(text, most, functools.partial(token_ids, tokenizer)) for text in texts]
     return tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)["input_ids"]
 
 
@@ -49,9 +55,9 @@ class ChatFormat:
     starts from. The template writes any BOS; the tokenizer adds nothing.
     """
 
-    def __init__(self, tokenizer: Any, thinking: str = "auto") -> None:
-        """`thinking` is `model.thinking`."""
-        self.tokenizer, self.thinking = tokenizer, thinking
+    def __init__(self, tokenizer: Any, thinking: str = "auto", max_length: int | None = None) -> None:
+        """The last two are those of `model`. Sequences that are far too long are not encoded to their end."""
+        self.tokenizer, self.thinking, self._max_length = tokenizer, thinking, max_length
         bos = "{{ bos_token }}" if adds_bos(tokenizer) else ""
         self.own = template.own_template(tokenizer.chat_template or bos + template.PLAIN_TEMPLATE)
         self.rewriting = Rewriting()
@@ -60,6 +66,10 @@ class ChatFormat:
         """Whether generation starts from the prompt for reasoning."""
         self._writers: dict[Rewriting, TurnWriter] = {}
         self.terminator = self._writer(Rewriting()).terminator
+        self.control, self._ending = (
+            ControlTokens(tokenizer, self.own),
+            tokenizer.convert_ids_to_tokens(self.terminator),
+        )
         ((ids, _),), words = self.encode([PROBE_CHAT])[0], [turn["content"] for turn in PROBE_CHAT]
         self.overhead = len(ids) - sum(map(len, self._ids(words)))
 
@@ -87,7 +97,7 @@ class ChatFormat:
     ) -> list[list[int]]:
         """The ids from which each conversation's last assistant turn is generated."""
         texts = []
-        for turns, offered, rewriting in self._prepared(conversations, tools):
+        for turns, offered, rewriting, _ in self._prepared(conversations, tools):
             asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
             texts.append(self._writer(rewriting).prompt(asked, offered, thinks=self.thinks))
         return self._ids(texts)
@@ -97,7 +107,7 @@ class ChatFormat:
         generated, asked = (
             self.tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (ids, prompt[-16:])
         )
-        return self._writer(self.rewriting).readable(generated, asked)
+        return self.control.restored(self._writer(self.rewriting).readable(generated, asked))
 
     def encode(
         self,
@@ -111,8 +121,10 @@ class ChatFormat:
         and `surveys` gains an entry for each. An assistant turn whose `weight` is 0 is only context.
         """
         turns = []
-        for number, (messages, offered, rewriting) in enumerate(self._prepared(conversations, tools)):
-            remarks = _remarks_on(rewriting.within(messages, offered))
+        for number, (messages, offered, rewriting, is_escaped) in enumerate(
+            self._prepared(conversations, tools)
+        ):
+            remarks = _remarks_on(rewriting.within(messages, offered)) | ({ESCAPED} if is_escaped else set())
             if self.thinking == "off" and any(map(_reasons, conversations[number])):
                 remarks.add("whose reasoning is left out, as model.thinking=off asks")
             turns += [(number, *each) for each in self._trained_turns(messages, offered, rewriting, remarks)]
@@ -166,12 +178,14 @@ class ChatFormat:
 
     def _prepared(
         self, conversations: Sequence[Messages], tools: Sequence[Tools] | None
-    ) -> list[tuple[Messages, Tools, Rewriting]]:
-        """Each conversation with its tools, and the least rewriting that lets the template show all of it."""
+    ) -> list[tuple[Messages, Tools, Rewriting, bool]]:
+        """Each conversation, its tools, the least rewriting that shows all of it, and if it was escaped."""
         prepared = []
-        for messages, offered in zip(
+        for given, offered in zip(
             conversations, [()] * len(conversations) if tools is None else tools, strict=True
         ):
+            messages, offered = self.control.in_conversation(given, offered, self._ending)
+            is_escaped = messages is not given
             if self.thinking == "off":
                 messages = [
                     without_reasoning(turn) if turn["role"] == "assistant" else turn for turn in messages
@@ -182,7 +196,7 @@ class ChatFormat:
             }
             *preferred, last = sorted(distinct.values())
             showing = (each for each in preferred if self._shows_marks(each, *_marked(messages, offered)))
-            prepared.append((messages, offered, next(showing, last)))
+            prepared.append((messages, offered, next(showing, last), is_escaped))
         return prepared
 
     def _shows_marks(self, rewriting: Rewriting, messages: Messages, tools: Tools) -> bool:
@@ -215,7 +229,7 @@ class ChatFormat:
         return self._writers[rewriting]
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return token_ids(self.tokenizer, texts)
+        return token_ids(self.tokenizer, texts, self._max_length)
 
 
 def is_trained(message: Mapping[str, Any]) -> bool:

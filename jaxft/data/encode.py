@@ -1,5 +1,6 @@
 """Turns one split of a task into a cached corpus, and counts what does not fit."""
 
+import array
 import dataclasses
 import functools
 import itertools
@@ -10,36 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxft.data import template
-from jaxft.data.chat import REASONED, ChatFormat, Survey, adds_bos, token_ids
+from jaxft.data import stored_examples, template
+from jaxft.data.chat import ChatFormat, adds_bos, token_ids
 from jaxft.data.corpus import Corpus, TokenSequence, write_corpus
 from jaxft.data.pairs import PairFormat
 from jaxft.data.template import Rewriting
-from jaxft.errors import UserError
+from jaxft.data.tokenising import Chats, Encoded, Tally, Tokeniser
 from jaxft.system import cache, storage, terminal
+from jaxft.system.entries import cached_folder
+from jaxft.system.spool import Spool
+from jaxft.system.workers import Workers
 from jaxft.tasks import Context, Example, Task, Tokens
+from jaxft.tasks.batches import Batch, Batched
 
 # Part of every cache key. Raise it when the same examples would be encoded differently, or a task
 # with a fingerprint would make other examples from the same files.
-_ENCODING = 5
+_ENCODING = 6
 _EXAMPLES_AT_ONCE = 256
-TOO_LONG, UNANSWERED = "dropped: longer than", "without an assistant turn to train on or score"
-
-
-@dataclasses.dataclass
-class Chats:
-    """What a split's conversations ask of the run's template."""
-
-    count: int = 0
-    reasoned: int = 0
-    rewritings: list[list[Any]] = dataclasses.field(default_factory=list)
-    """Each distinct pair of what a conversation needed and what was possible in it, and its first place."""
-
-    def add(self, survey: Survey, place: str) -> None:
-        self.count, self.reasoned = self.count + 1, self.reasoned + (REASONED in survey.remarks)
-        pair = [[each.tools, each.system] for each in (survey.rewriting, survey.possible)]
-        if all(known[:2] != pair for known in self.rewritings):
-            self.rewritings.append([*pair, place])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +72,9 @@ class ExampleEncoder:
     def chat(self) -> ChatFormat | PairFormat:
         tokenizer = self.tokenizer
         return (
-            ChatFormat(tokenizer, self.thinking)
+            ChatFormat(tokenizer, self.thinking, self.max_length)
             if self.start_token is None
-            else PairFormat(tokenizer, self.start_token)
+            else PairFormat(tokenizer, self.start_token, self.max_length)
         )
 
     def context(self, max_new_tokens: int) -> Context:
@@ -111,38 +99,97 @@ class ExampleEncoder:
         objective: str = "supervised",
     ) -> Split:
         context = dataclasses.replace(self.context(max_new_tokens), reads_pairs=objective == "dpo")
-        examples: Iterable[Example | Tokens] = task.examples(name, context)
-        needs_examples = objective != "supervised" or (task.metrics and (name != "train" or limit))
-        contents, conversations = None if needs_examples else task.fingerprint(name), []
-        if contents is None:
-            examples = _subset(list(examples), limit)
-            contents = [_contents(example) for example in examples]
-            conversations = [example for example in examples if isinstance(example, Example)]
+        needs_examples = objective != "supervised" or bool(task.metrics and (name != "train" or limit))
+        key = task.batches_key(name) if isinstance(task, Batched) else None
+        conversations: Sequence[Example] = []
+        if key is not None:
+            keeps = needs_examples or name != "train"
+            contents = [name, repr(task), key, max_new_tokens, context.reads_pairs, keeps]
+            fill = functools.partial(self._in_batches, task, name, context, limit, keeps)
         else:
-            examples, contents = itertools.islice(examples, limit), [name, repr(task), contents]
+            examples: Iterable[Example | Tokens] = task.examples(name, context)
+            if (fingerprint := None if needs_examples else task.fingerprint(name)) is None:
+                examples = list(examples)
+                examples = [examples[index] for index in _subset(len(examples), limit)]
+                contents = [_contents(example) for example in examples]
+                conversations = [example for example in examples if isinstance(example, Example)]
+            else:
+                examples, contents = itertools.islice(examples, limit), [name, repr(task), fingerprint]
+            fill = functools.partial(self._in_turn, examples, name)
         # What is counted from here on is counted only once, so it is cached too.
         notes = context.notes.copy()
-        folder = cache.cache_folder("tokens") / cache.digest(
-            [self._identity, dataclasses.astuple(self.chat.rewriting), type(task).__name__, limit, contents]
-        )
-        if not folder.exists():
-            total, chats = len(examples) if isinstance(examples, list) else None, Chats()
-            with (
-                storage.staged_folder(folder, replace=False) as staging,
-                terminal.progress(f"{name}: tokenising", total) as advance,
-            ):
-                digest = write_corpus(
-                    staging, self._sequences(_counted(examples, advance), context.notes, chats)
-                )
-                summary: Any = {
-                    "digest": digest,
-                    "notes": context.notes - notes,
-                    "chats": dataclasses.asdict(chats),
-                }
-                storage.write_json(staging / "summary.json", summary)
+
+        def build(folder: Path) -> None:
+            tally = Tally(context.notes)
+            digest = write_corpus(folder, fill(tally, folder))
+            summary = {
+                "digest": digest,
+                "notes": context.notes - notes,
+                "chats": dataclasses.asdict(tally.chats),
+            }
+            storage.write_json(folder / "summary.json", summary)
+
+        rules = dataclasses.astuple(self.chat.rewriting), self.chat.control.is_on
+        folder = cached_folder("tokens", [self._identity, rules, type(task).__name__, limit, contents], build)
         summary = storage.read_json(folder / "summary.json")
         notes += Counter(summary["notes"])
+        conversations = conversations if key is None else stored_examples.read_examples(folder)
         return Split(conversations, folder, summary["digest"], notes, Chats(**summary["chats"]))
+
+    @property
+    def _tokeniser(self) -> Tokeniser:
+        return Tokeniser(self.chat, self.max_length, self.vocabulary)
+
+    def _in_turn(self, examples: Iterable[Any], name: str, tally: Tally, _: Path) -> Iterator[TokenSequence]:
+        """Encodes any task's examples, in this process."""
+        total = len(examples) if isinstance(examples, list) else None
+        with terminal.progress(f"{name}: tokenising", total) as advance:
+            for is_chat, run in itertools.groupby(examples, lambda example: isinstance(example, Example)):
+                while some := list(itertools.islice(run, _EXAMPLES_AT_ONCE if is_chat else 1)):
+                    if is_chat:
+                        yield from itertools.chain(*map(tally.add, self._tokeniser.conversations(some)))
+                    else:
+                        yield from self._tokeniser.pieces(some[0], tally.notes)
+                    advance(len(some))
+
+    def _in_batches(
+        self,
+        task: Any,
+        name: str,
+        context: Context,
+        limit: int | None,
+        keeps: bool,
+        tally: Tally,
+        folder: Path,
+    ) -> Iterator[TokenSequence]:
+        """Makes and encodes a `Batched` task's examples on all cores, and stores them if it `keeps` them."""
+        places = array.array("q")
+        with (
+            Workers((self._tokeniser, context)) as workers,
+            (folder / stored_examples.FILE).open("wb") as file,
+        ):
+            with terminal.progress(f"{name}: reading", None) as advance:
+                batches = task.batches(name, context, lambda jobs: _counted(workers.run(jobs), advance))
+            is_chosen = np.zeros(batches.size, bool)
+            is_chosen[_subset(batches.size, limit)] = True
+
+            def encode_all() -> Iterator[tuple[Encoded, bytes]]:
+                jobs = (
+                    functools.partial(_encode, each, is_chosen[each.places], keeps) for each in batches.each
+                )
+                with terminal.progress(f"{name}: tokenising", int(is_chosen.sum())) as advance:
+                    for own_places, encoded, notes in workers.run(jobs):
+                        places.extend(() if batches.are_in_order else own_places)
+                        tally.notes.update(notes)
+                        advance(len(encoded))
+                        yield from encoded
+
+            found: Iterable[tuple[Encoded, bytes]] = encode_all()
+            if not batches.are_in_order:
+                found = Spool(found).select(np.argsort(places))
+            for encoded, line in found:
+                file.write(line)
+                yield from tally.add(encoded)
 
     def settle_thinking(self, splits: Iterable[Split], *, trains: bool) -> None:
         """Under `auto`, generation reasons if most chats do. Unless it `trains`, an export decides."""
@@ -185,75 +232,26 @@ class ExampleEncoder:
         limits = [_ENCODING, self.max_length, self.vocabulary, adds_bos(tokenizer), self.start_token]
         return cache.digest([limits, rules, tokenizer.special_tokens_map, self.chat.own, self.thinking])
 
-    def _sequences(
-        self, examples: Iterable[Example | Tokens], notes: Counter[str], chats: Chats
-    ) -> Iterator[TokenSequence]:
-        for is_chat, run in itertools.groupby(examples, lambda example: isinstance(example, Example)):
-            encode = functools.partial(self._conversations, chats=chats) if is_chat else self._pieces
-            yield from encode(run, notes)
 
-    def _conversations(
-        self, examples: Iterator[Any], notes: Counter[str], chats: Chats
-    ) -> Iterator[TokenSequence]:
-        first_places: dict[str, str] = {}
-        while some := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
-            surveys: list[Survey] = []
-            encoded = self.chat.encode(
-                [each.messages for each in some], [each.tools for each in some], surveys
-            )
-            for example, sequences, survey in zip(some, encoded, surveys, strict=True):
-                place = str(example.info.get("source") or f"example {chats.count}")
-                chats.add(survey, place)
-                for remark in sorted(survey.remarks):
-                    notes[f"{remark} (first in {first_places.setdefault(remark, place)})"] += 1
-                if not sequences:
-                    notes[UNANSWERED] += 1
-                for ids, trained in sequences:
-                    if len(ids) > self.max_length:
-                        notes[f"{TOO_LONG} model.max_length={self.max_length}"] += 1
-                        continue
-                    if self.tokenizer.unk_token_id not in (None, self.chat.terminator):
-                        is_lossy = self.tokenizer.unk_token_id in itertools.compress(ids, trained)
-                        notes["with characters in the answer that the tokenizer lacks"] += is_lossy
-                    yield self._checked(Tokens(ids, trained))
-
-    def _pieces(self, examples: Iterator[Any], notes: Counter[str]) -> Iterator[TokenSequence]:
-        """Pieces overlap by one token, so that each token of a long example is still a target once."""
-        if self.start_token is not None:
-            raise UserError(
-                "T5 learns from pairs of a prompt and an answer, not from plain text or token ids."
-            )
-        for example in examples:
-            ids, trained = self._checked(example)
-            if len(ids) > self.max_length:
-                notes[f"split: longer than model.max_length={self.max_length}"] += 1
-            if not trained.any():
-                notes["without a token to train on" if len(ids) else "dropped: empty"] += 1
-            for start in range(0, max(len(ids) - 1, min(len(ids), 1)), self.max_length - 1):
-                span = slice(start, start + self.max_length)
-                yield TokenSequence(ids[span], np.concatenate([[False], trained[span][1:]]))
-
-    def _checked(self, example: Tokens) -> TokenSequence:
-        ids = np.asarray(example.ids, np.int64)
-        if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):
-            raise UserError(
-                f"{example.source or 'The tokenizer'} gives token id {outside[0]}, but the model has only "
-                f"{self.vocabulary} tokens. Use the model's own tokenizer."
-            )
-        trained = np.ones(len(ids), bool) if example.trained is None else np.array(example.trained, bool)
-        trained[:1] = False
-        return TokenSequence(ids.astype(np.int32), trained)
+def _encode(
+    batch: Batch, is_chosen: np.ndarray, keeps: bool, state: tuple[Tokeniser, Context]
+) -> tuple[Any, ...]:
+    """The chosen examples' places, their encodings with their lines to store, and the task's notes."""
+    tokeniser, context = state[0], dataclasses.replace(state[1], notes=Counter())
+    examples = list(itertools.compress(batch.make(context), is_chosen))
+    lines = [stored_examples.to_line(example) if keeps else b"" for example in examples]
+    encoded = list(zip(tokeniser.conversations(examples), lines, strict=True))
+    return list(itertools.compress(batch.places, is_chosen)), encoded, context.notes
 
 
-def _counted(examples: Iterable[Any], advance: Callable[[int], None]) -> Iterator[Any]:
-    for example in examples:
-        yield example
-        advance(1)
+def _counted(results: Iterable[Any], advance: Callable[[int], None]) -> Iterator[Any]:
+    for result in results:
+        advance(len(result))
+        yield result
 
 
-def _subset(examples: list[Any], limit: int | None) -> list[Any]:
-    chosen = np.random.default_rng(0).permutation(len(examples))[:limit]
-    return [examples[index] for index in sorted(chosen)]
+def _subset(count: int, limit: int | None) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:limit])
 
 
 def _contents(example: Example | Tokens) -> Any:

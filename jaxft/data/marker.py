@@ -1,5 +1,6 @@
 """Where an activated adapter starts to act in a sequence: at the last marker in the prompt."""
 
+import array
 import dataclasses
 import functools
 from collections import Counter
@@ -13,7 +14,8 @@ from jaxft.data.chat import token_ids
 from jaxft.data.corpus import Corpus, TokenSequence, write_corpus
 from jaxft.data.encode import Split
 from jaxft.errors import UserError
-from jaxft.system import cache, storage, terminal
+from jaxft.system import storage, terminal
+from jaxft.system.entries import cached_folder
 
 STARTS_FILE = "starts.npy"
 _TOKENS_SHOWN = 24
@@ -56,21 +58,22 @@ class Marker:
         A server finds the marker again for each answer, so a conversation whose answers follow different
         markers becomes a sequence for each.
         """
-        folder = cache.cache_folder("tokens") / cache.digest([split.folder.name, self.tokens])
-        if not folder.exists():
-            starts, notes = list[int](), Counter[str]()
+        starts, notes = array.array("q"), Counter[str]()
 
-            def sequences() -> Iterator[TokenSequence]:
-                for number, sequence in enumerate(split.corpus()):
-                    place = f"{name} example {number}"
-                    for start, part in self._parts(sequence, place, notes, split.has_conversations):
-                        starts.append(start)
-                        yield part
+        def sequences() -> Iterator[TokenSequence]:
+            for number, sequence in enumerate(split.corpus()):
+                for start, part in self._parts(
+                    sequence, f"{name} example {number}", notes, split.has_conversations
+                ):
+                    starts.append(start)
+                    yield part
 
-            with storage.staged_folder(folder, replace=False) as staging:
-                write_corpus(staging, sequences())
-                np.save(staging / STARTS_FILE, np.array(starts, np.int64))
-                storage.write_json(staging / "notes.json", notes)
+        def build(folder: Path) -> None:
+            write_corpus(folder, sequences())
+            np.save(folder / STARTS_FILE, np.array(starts, np.int64))
+            storage.write_json(folder / "notes.json", notes)
+
+        folder = cached_folder("tokens", [split.folder.name, self.tokens], build)
         counted = Counter(storage.read_json(folder / "notes.json"))
         return dataclasses.replace(split, folder=folder, notes=split.notes + counted)
 

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections import OrderedDict
@@ -46,6 +47,7 @@ class Planner:
             raise ValueError(
                 f"A sequence of {max(self.lengths)} tokens exceeds the row's {packing.row_length}."
             )
+        self.ids_and_key = functools.lru_cache(4 * _LOOK_AHEAD)(functools.partial(_ids_and_key, sequences))
         self._group_of = [0] * len(sequences)
         if packing.tree_size > 1:
             for number, group in enumerate(sharing_groups(sequences, packing.tree_size)):
@@ -84,12 +86,17 @@ class Planner:
         return [rows[index] for index in generator.permutation(len(rows))]
 
 
+def _ids_and_key(sequences: Sequence[TokenSequence], index: int) -> tuple[np.ndarray, bytes]:
+    ids = sequences[index].ids
+    return ids, sort_key(ids)
+
+
 class _OpenRow:
     def __init__(self, planner: Planner) -> None:
         self.planner, self.trees = planner, Row()
         self.free = planner.packing.row_length
         self.places = planner.packing.row_size or planner.packing.row_length
-        self.members: list[np.ndarray] = []  # Of the last tree, sorted.
+        self.members: list[tuple[bytes, np.ndarray]] = []  # Of the last tree, sorted.
 
     def tree_is_full(self) -> bool:
         return not self.places or len(self.members) == self.planner.packing.tree_size
@@ -104,15 +111,15 @@ class _OpenRow:
     def extend_tree(self, index: int) -> bool:
         if self.tree_is_full():
             return False
-        ids = self.planner.sequences[index].ids
+        ids, key = self.planner.ids_and_key(index)
         # In sorted order, the member that shares most with a sequence is one of its two neighbours.
-        place = bisect.bisect(self.members, sort_key(ids), key=sort_key)
+        place = bisect.bisect(self.members, key, key=lambda member: member[0])
         neighbours = self.members[max(place - 1, 0) : place + 1]
-        cost = len(ids) - max((common_prefix(ids, member) for member in neighbours), default=0)
+        cost = len(ids) - max((common_prefix(ids, member) for _, member in neighbours), default=0)
         if cost > self.free:
             return False
         self.trees[-1].append(index)
-        self.members.insert(place, ids)
+        self.members.insert(place, (key, ids))
         self.free -= cost
         self.places -= 1
         return True

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxft.config.keys import TrainConfig
+from jaxft.data import windows
 from jaxft.data.batch import Batch
 from jaxft.data.corpus import Selection, TokenSequence
 from jaxft.data.pack import pack, target_length, trim_targets
@@ -59,11 +60,16 @@ class Stream:
         train: TrainConfig,
         seed: int | None,
         mixture: Mixture | None = None,
+        key: Any = None,
     ) -> None:
-        """With no seed, every epoch keeps the order of `sequences`."""
+        """With no seed, every epoch keeps the order of `sequences`.
+
+        With a `key` that names those in the cache, large epochs are planned in windows.
+        """
+        self._key = key
         self.sequences, self.packing, self.train, self.seed = sequences, packing, train, seed
         self.mixture = mixture or Mixture([len(sequences)], [len(sequences)])
-        self.epochs: list[list[Row]] = []
+        self.epochs: list[Sequence[Row]] = []
         self.first_steps = [0]
         planners: dict[bytes, Planner] = {}
         while self.first_steps[-1] < train.steps if train.steps else len(self.epochs) < train.epochs:
@@ -74,13 +80,15 @@ class Stream:
         self.steps = train.steps or self.first_steps[-1]
         self.target_length = target_length(sequences, itertools.chain(*self.epochs), packing)
 
-    def _plan(self, epoch: int, planners: dict[bytes, Planner]) -> list[Row]:
+    def _plan(self, epoch: int, planners: dict[bytes, Planner]) -> Sequence[Row]:
         mixture, generator, rows = self.mixture, np.random.default_rng([self.seed or 0, epoch]), []
         groups = [
             group
             for tasks in passes(mixture.sizes, mixture.counts, epoch, self.seed)
             for group in (tasks if mixture.has_own_prefixes else [np.concatenate(tasks)])
         ]
+        if self._key is not None and sum(mixture.counts) > windows.LARGE:
+            return windows.plan_in_windows(self.sequences, self._key, groups, self.packing, self.seed, epoch)
         for group in groups:
             indices, key = group.tolist(), group.tobytes()
             if key not in planners:
@@ -98,7 +106,7 @@ class Stream:
         """The rows of the step that follows `done` steps."""
         epoch = bisect.bisect_right(self.first_steps, done) - 1
         first = (done - self.first_steps[epoch]) * self.train.rows_per_step
-        return self.epochs[epoch][first : first + self.train.rows_per_step]
+        return list(self.epochs[epoch][first : first + self.train.rows_per_step])
 
     def step_data(self, done: int, row_shards: int, own: Container[int] | None = None) -> StepData:
         """Only the rows of the `own` shards are read and packed. The others stay empty."""

@@ -1,6 +1,7 @@
 """Settings of JAX for the whole process: GPU memory, repeatability, and the cache of compiled programs."""
 
 import functools
+import hashlib
 import os
 from pathlib import Path
 
@@ -12,15 +13,26 @@ from jaxft.devices.targets import GPU_MEMORY_SHARE
 from jaxft.system import cache, storage, terminal
 
 DETERMINISTIC_FLAG = "--xla_gpu_deterministic_ops=true"
+_CHECKSUM = "-sha256"
 
 
 class _WholeEntries(lru_cache.LRUCache):
-    """A cache that writes atomically. JAX's writes in place, once, so an entry cut short stays damaged."""
+    """A cache that writes atomically, and with checksums. JAX's own would run a damaged program."""
+
+    def get(self, key: str) -> bytes | None:
+        value, checksum = super().get(key), self.path / (key + _CHECKSUM)
+        if value is None or not checksum.exists() or checksum.read_bytes() == hashlib.sha256(value).digest():
+            return value
+        terminal.warn(f"A compiled program in {self.path} is damaged, so it is compiled again.")
+        for suffix in (lru_cache._CACHE_SUFFIX, _CHECKSUM):
+            (self.path / (key + suffix)).unlink(missing_ok=True)
+        return None
 
     def put(self, key: str, value: bytes) -> None:
         if self.eviction_enabled or "://" in str(self.path):  # These hold a lock, or write whole files.
             super().put(key, value)
         else:
+            storage.write_bytes(Path(self.path, key + _CHECKSUM), hashlib.sha256(value).digest())
             storage.write_bytes(Path(self.path, key + lru_cache._CACHE_SUFFIX), value)
 
 

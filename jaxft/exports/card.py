@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib import parse
 
+from jaxft.errors import printable
 from jaxft.exports.tuned import Tuned
 from jaxft.families import weight_map
 from jaxft.hf.peft_folder import BASE_CONFIG_FILE
@@ -50,11 +51,18 @@ def write_card(tuned: Tuned, folder: Path, *, adapter: bool) -> None:
         lines.append("Send them with a temperature of 0.")
     if tuned.scores:
         lines += ["", "## Held-out scores", "", "| metric | value |", "|---|---|"]
-        lines += [f"| {name} | {value:.5g} |" for name, value in tuned.scores.items()]
+        lines += [f"| {_as_text(name)} | {value:.5g} |" for name, value in tuned.scores.items()]
     for title, values in tuned.provenance.items():
         text = json.dumps(_without_places(values), indent=2, ensure_ascii=False)
+        text = text if printable(text) == text else json.dumps(_without_places(values), indent=2)
         lines += ["", f"## {title}", "", "```json", text, "```"]
     storage.write_text(folder / "README.md", "\n".join(lines) + "\n")
+
+
+def _as_text(text: str) -> str:
+    """Users' words as Markdown that shows just them, on one line."""
+    special = r"[\\`*\[\]<>|&~$!:@]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", " ".join(printable(text).split()))
 
 
 def _licence(card: Path) -> dict[str, Any]:
@@ -85,7 +93,11 @@ def _description(tuned: Tuned, adapter: bool) -> list[str]:
     source = tuned.base.source
     short = Path(source.name).name
     origin = f"`{source.name}` at revision `{source.revision}`" if source.revision else f"`{short}`"
-    lines = [f"# {short}, fine-tuned", "", f"Trained with jaxft from {origin}, by {tuned.adapter.method}."]
+    lines = [
+        f"# {_as_text(short)}, fine-tuned",
+        "",
+        f"Trained with jaxft from {origin}, by {tuned.adapter.method}.",
+    ]
     if tuned.model.quantized_paths():
         held = "These weights are those, dequantised, with the adapter added."
         lines.append(
@@ -93,7 +105,7 @@ def _description(tuned: Tuned, adapter: bool) -> list[str]:
         )
     if marker := tuned.adapter.marker:
         lines.append(
-            f"It is an activated LoRA: it acts from the last {marker.text!r} in a prompt, "
+            f"It is an activated LoRA: it acts from the last {_as_text(repr(marker.text))} in a prompt, "
             "and cannot be merged."
         )
     return lines

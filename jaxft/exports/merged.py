@@ -73,7 +73,12 @@ class _Tensor(NamedTuple):
 
 
 def export_merged(
-    tuned: Tuned, out: storage.Place, dtype: str | None = None, shard_bytes: int = tensors.SHARD_BYTES
+    tuned: Tuned,
+    out: storage.Place,
+    dtype: str | None = None,
+    shard_bytes: int = tensors.SHARD_BYTES,
+    *,
+    existing: storage.Existing = "replace",
 ) -> Drift:
     """Writes the base with the training merged in. The folder appears only once it has been read back.
 
@@ -121,7 +126,7 @@ def export_merged(
         for name in tensors.split_files(pending, shard_bytes).tensor_to_filename:  # In the order of writing.
             change_of(exported[name])
         return drift
-    with storage.staged_folder(out) as folder:
+    with storage.staged_folder(out, existing=existing) as folder:
         tensors.write_folder(folder, pending, shard_bytes)
         storage.write_json(folder / "config.json", _patched_config(tuned, tied, dtype))
         write_companions(tuned, folder, adapter=False)

@@ -19,11 +19,13 @@ from jaxft.hf.peft_folder import (
 from jaxft.system import storage, terminal
 
 
-def export_adapter(tuned: Tuned, out: storage.Place, dtype: str | None = None) -> None:
+def export_adapter(
+    tuned: Tuned, out: storage.Place, dtype: str | None = None, *, existing: storage.Existing = "replace"
+) -> None:
     """Writes the PEFT folders. Without `dtype` they stay float32, as trained. Every host must call it."""
     folders = tuned.adapter.to_peft(tuned.model, tuned.trainable, dtype or "float32")
     if hosts.is_first():
-        with storage.staged_folder(out) as staging:
+        with storage.staged_folder(out, existing=existing) as staging:
             for name, contents in folders.items():
                 _write_folder(tuned, staging / name, contents)
         if beyond_lora(tuned):

@@ -36,7 +36,7 @@ class Result(NamedTuple):
 class Decoder(Model):
     def __init__(self, spec: Spec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.layer_inputs = LayerInputs(spec) if spec.layer_input_width else None
+        self.layer_inputs = LayerInputs(spec, runtime.mesh) if spec.layer_input_width else None
         for name, stack in spec.stacks.items():
             setattr(self, name, Block(stack.spec, runtime.mesh))
 

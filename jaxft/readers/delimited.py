@@ -4,16 +4,20 @@ The `csv` module is not used. It drops stray quotes silently or refuses a space 
 a cell's size is global to the process.
 """
 
+import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxft.errors import UserError
 from jaxft.readers import files
+from jaxft.readers.encodings import Decoding
 
 _HEADER_LINES = 50
+_MOST_CELLS = 2**14  # In a row, as in Excel
 
 
 class _Cell(NamedTuple):
@@ -28,33 +32,31 @@ class _Header(NamedTuple):
     end: int
 
 
-def read_delimited(path: Path, headings: Collection[str]) -> Iterator[files.Record]:
+def read_delimited(path: Path, headings: Collection[str], decoding: Decoding) -> Iterator[files.Record]:
     """The rows under the header, keyed by its cells as they are written."""
-    text = files.read_whole(path)
-    header = _find_header(path, text, headings)
+    window = files.Window(path, decoding)
+    header = _find_header(path, window.text, headings)
     names = [cell.text.strip() for cell in header.cells]
     while not names[-1]:
         names.pop()
-    for name in filter(None, names):
-        if names.count(name) > 1:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
             raise UserError(f"{path}, line {header.line} has two columns called {name}. Rename one.")
     # Spaces are a value's own, unless the header shows that they only pad the cells.
     typed = [cell.text for cell in header.cells if not cell.is_quoted]
     left = " " if any(name.startswith(" ") for name in typed) else ""
     right = " " if any(name.endswith(" ") for name in typed) else ""
-    position, line = header.end, header.line + 1
-    while position < len(text):
-        place = f"{path}, line {line}"
-        if (row := _row(text, position, header.delimiter)) is None:
-            raise UserError(
-                f"{place} has a cell that opens with a quote and does not end with one. Put the whole "
-                "cell in quotes, and double each quote inside it."
-            )
-        cells, end = row
-        position, line = end, line + text.count("\n", position, end)
+    by_plain_name = {files.snake_case(name): name for name in names}
+    window.advance(header.end)
+    while window.position < len(window.text) or (window.extend() and window.text):
+        place = f"{path}, line {window.line}"
+        cells = _next_row(place, window, header.delimiter, len(names))
         values = [cell.text if cell.is_quoted else cell.text.lstrip(left).rstrip(right) for cell in cells]
         bare = [value.strip() for value in values]
         if not any(bare) or bare[: len(names)] == names or _is_rule(bare):
+            continue
+        if len(names) > 1 and _spells(bare[: len(names)], by_plain_name):  # Files that were joined.
+            names = [by_plain_name[files.snake_case(name)] for name in bare[: len(names)]]
             continue
         if len(values) < len(names) or any(bare[len(names) :]):
             raise UserError(
@@ -62,6 +64,43 @@ def read_delimited(path: Path, headings: Collection[str]) -> Iterator[files.Reco
                 f"Give each row every cell, and quote any that holds {header.delimiter!r} or a line break."
             )
         yield place, {name: value for name, value in zip(names, values, strict=False) if name}
+
+
+def _spells(values: list[str], plain_names: Collection[str]) -> bool:
+    """Whether the values are the header again, in any order and case."""
+    is_short = sum(map(len, values)) < 4 * sum(map(len, plain_names)) + 8 * len(values)
+    return is_short and sorted(map(files.snake_case, values)) == sorted(plain_names)
+
+
+def _next_row(place: str, window: files.Window, delimiter: str, columns: int) -> list[_Cell]:
+    while True:
+        cells, end = _row(window.text, window.position, delimiter)
+        if len(cells) > _MOST_CELLS:
+            raise UserError(
+                f"{place} has more than {_MOST_CELLS:,} cells. Check its line breaks, or remove it."
+            )
+        if (end is not None and end < len(window.text)) or not window.extend():
+            break
+    if end is None or not cells:
+        raise UserError(
+            f"{place} has a cell that opens with a quote and does not end with one. Put the whole "
+            "cell in quotes, and double each quote inside it."
+        )
+    if delimiter == "\t" and columns > 1 and any("\n" in cell.text for cell in cells):
+        _refuse_two_readings(place, window.text[window.position : end], window.text, len(cells))
+    window.advance(end)
+    return cells
+
+
+def _refuse_two_readings(place: str, row: str, around: str, cells: int) -> None:
+    """Many programs write TSV with no quoting. Then each line is a row, and a quote in it is text."""
+    own = row.removesuffix("\n").split("\n")
+    others = (line[0] for line in re.finditer(r".*\t.*", around))
+    if all(line.count("\t") == cells - 1 for line in itertools.chain(own, others)):
+        raise UserError(
+            f"{place} starts {len(own)} lines that are one row if their quotes enclose a cell, and "
+            f"{len(own)} rows if the quotes are text. Save the table as CSV or JSON Lines."
+        )
 
 
 def _is_rule(values: list[str]) -> bool:
@@ -74,7 +113,8 @@ def _find_header(path: Path, text: str, headings: Collection[str]) -> _Header:
     lines = list(itertools.islice(re.finditer(r".*\n|.+", text), _HEADER_LINES))
     best, most = None, (0, 0)
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
-        cells, _ = _row(line[0], 0, delimiter) or ([], 0)
+        cells, end = _row(line[0], 0, delimiter)
+        cells = cells if end and len(cells) <= _MOST_CELLS else []
         names = {files.snake_case(cell.text) for cell in cells} - {""}
         if (known := len(names.intersection(headings))) and (known, len(names)) > most:
             best, most = _Header(cells, delimiter, number, line.end()), (known, len(names))
@@ -87,18 +127,24 @@ def _find_header(path: Path, text: str, headings: Collection[str]) -> _Header:
     return best
 
 
-def _row(text: str, position: int, delimiter: str) -> tuple[list[_Cell], int] | None:
-    """The cells from `position` to the row's end, and where the next row starts. None: a quote is amiss."""
-    # After a tab, spaces before a quote are text: nobody pads TSV, and Excel would quote such a cell.
-    opening = '"' if delimiter == "\t" else ' *"'
-    pattern = re.compile(
-        rf'(?:{opening}((?:[^"]++|"")*+)" *|(?!{opening})([^{delimiter}\n]*+))([{delimiter}\n]|\Z)'
-    )
-    cells = []
+def _row(text: str, position: int, delimiter: str) -> tuple[list[_Cell], int | None]:
+    """The cells from `position` to the row's end, and where the next row starts.
+
+    That is None if a quote is still open at the text's end. A quote that is amiss gives no cells.
+    """
+    (pattern, still_open), cells = _patterns(delimiter), list[_Cell]()
     while found := pattern.match(text, position):
         quoted, plain, closing = found.groups()
         cells.append(_Cell(plain, False) if quoted is None else _Cell(quoted.replace('""', '"'), True))
         position = found.end()
-        if closing != delimiter:
+        if closing != delimiter or len(cells) > _MOST_CELLS:
             return cells, position
-    return None
+    return [], None if still_open.fullmatch(text, position) else position
+
+
+@functools.cache
+def _patterns(delimiter: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    # After a tab, spaces before a quote are text: nobody pads TSV, and Excel would quote such a cell.
+    opening, inside = '"' if delimiter == "\t" else ' *"', '((?:[^"]++|"")*+)'
+    cell = rf'(?:{opening}{inside}" *|(?!{opening})([^{delimiter}\n]*+))([{delimiter}\n]|\Z)'
+    return re.compile(cell), re.compile(opening + inside)

@@ -1,6 +1,5 @@
 """Reads users' text files, however their editor or spreadsheet saved them."""
 
-import codecs
 import contextlib
 import functools
 import json
@@ -12,31 +11,21 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jaxft.errors import UserError
+from jaxft.readers.encodings import Decoding
 
 Record = tuple[str, Any]
 """A record's place in its file, for messages, and its value."""
 
-_CP1252 = "jaxft_cp1252"
-
-
-def _as_cp1252(error: Any) -> tuple[str, int]:
-    """Reads the bytes that are not valid UTF-8 as cp1252: real files mix the two."""
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_CP1252, _as_cp1252)
-
-
-def decode(data: bytes) -> str:
-    return data.decode(errors=_CP1252)
+LONGEST_RECORD = 2**26
+"""In characters of the file, with all quotes and escapes. No more than this is read of a longer one."""
+BLOCK = 2**20
+_GUESSING = Decoding()
 
 
 @contextlib.contextmanager
-def _open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+def _open_text(path: Path, decoding: Decoding, newline: str | None = None) -> Iterator[TextIO]:
     try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        errors = _CP1252 if "8" in encoding else "strict"
+        encoding, errors = decoding.of(path)
         with path.open(encoding=encoding, errors=errors, newline=newline) as file:
             yield file
     except OSError as error:
@@ -45,23 +34,24 @@ def _open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
         raise UserError(f"{path} starts as {encoding} but is damaged. Save it again as UTF-8.") from error
 
 
-def read_text(path: Path) -> str:
-    with _open_text(path, newline="") as file:
+def read_text(path: Path, decoding: Decoding = _GUESSING) -> str:
+    with _open_text(path, decoding, newline="") as file:
         return file.read().lstrip("\ufeff")
 
 
-def read_lines(path: Path, longest: int) -> Iterator[str]:
+def read_lines(path: Path, longest: int, decoding: Decoding = _GUESSING) -> Iterator[str]:
     """Streams what `read_text` gives, with every line ending as \\n. A longer line comes in parts."""
-    with _open_text(path) as file:
-        number = 1
+    with _open_text(path, decoding) as file:
+        number, is_start = 1, True
         while line := file.readline(longest):
             if "\0" in line:
                 raise UserError(
                     f"{path}, line {number} holds NUL bytes, so it is not text. Remove them, unpack the "
                     "file, or save it as UTF-8."
                 )
-            number += line.endswith("\n")
-            if line := line.lstrip("\ufeff"):
+            line, is_start = line.lstrip("\ufeff") if is_start else line, line.endswith("\n")
+            number += is_start
+            if line:
                 yield line
 
 
@@ -70,9 +60,43 @@ def read_whole(path: Path) -> str:
     return "".join(read_lines(path, -1))
 
 
-def read_json(path: Path) -> Any:
+class Window:
+    """A stretch of what `read_lines` gives, for formats whose records can span lines."""
+
+    def __init__(self, path: Path, decoding: Decoding) -> None:
+        self.path, self._lines = path, read_lines(path, BLOCK, decoding)
+        self.text, self.position, self.line, self.is_last = "", 0, 1, False
+        self.extend()
+
+    def advance(self, end: int) -> None:
+        self.line += self.text.count("\n", self.position, end)
+        self.position = end
+
+    def extend(self) -> bool:
+        """Forgets all before `position`, and at least doubles the rest. False at the file's end."""
+        if self.is_last:
+            return False
+        parts = [self.text[self.position :]]
+        if (size := len(parts[0])) >= LONGEST_RECORD:
+            raise too_long(f"{self.path}, line {self.line}")
+        wanted = min(size + max(size, BLOCK), LONGEST_RECORD)
+        while size < wanted and not self.is_last:
+            parts.append(next(self._lines, ""))
+            size, self.is_last = size + len(parts[-1]), not parts[-1]
+        self.text, self.position = "".join(parts), 0
+        return True
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place} starts a record that is longer than {LONGEST_RECORD:,} characters. Split or remove it, or "
+        "close a quote that was left open."
+    )
+
+
+def read_json(path: Path, decoding: Decoding = _GUESSING) -> Any:
     try:
-        return json.loads(read_text(path), strict=False)
+        return json.loads(read_text(path, decoding), strict=False)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}. Mend it or get a fresh copy.") from error
 

@@ -1,5 +1,6 @@
 """Reads records from JSON and JSON Lines. What a file holds decides, since their suffixes get mixed up."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -8,9 +9,11 @@ from typing import Any
 
 from jaxft.errors import UserError
 from jaxft.readers import files
+from jaxft.readers.encodings import Decoding
 
-# Far above a book on one line, and still quick to refuse.
-_LONGEST_LINE = 2**28
+# What a decoded value costs, however short its text. Lists count for more: they slow Python's collector.
+_MOST_BYTES, _BYTES = 2**29, {"[": 400, "{": 400, ".": 400, "e": 400, "E": 400, ",": 40}
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -43,12 +46,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(strict=False, parse_float=_number, object_pairs_hook=_object)
 
 
-def read_json_records(path: Path, headings: Collection[str]) -> Iterator[files.Record]:
-    """Yields a file's records. A file with one object on each line is streamed; any other is read whole."""
-    lines = files.read_lines(path, _LONGEST_LINE)
-    first = next((line.strip() for line in lines if line.strip()), "")
-    is_lines = first.startswith("{") and (first.endswith("}") or len(first) >= _LONGEST_LINE // 2)
-    records = _read_by_line(path) if is_lines else _read_whole(path)
+def read_json_records(path: Path, headings: Collection[str], decoding: Decoding) -> Iterator[files.Record]:
+    """Streams a file's records: one on each line, one after another, in a list, or in an object's list."""
+    lines = files.read_lines(path, files.BLOCK, decoding)
+    first = next((line for line in lines if line.strip()), "")
+    is_lines = first.lstrip().startswith("{") and first.rstrip().endswith("}") and len(first) < files.BLOCK
+    records = _read_by_line(path, decoding) if is_lines else _Values(path, headings, decoding).records()
     for place, record in records:
         if (wrapped := _wrapped_records(record, headings)) is None:
             yield place, record
@@ -56,51 +59,155 @@ def read_json_records(path: Path, headings: Collection[str]) -> Iterator[files.R
             yield from ((f"{place}, record {number}", each) for number, each in enumerate(wrapped, 1))
 
 
+def _is_record(value: Any, headings: Collection[str]) -> bool:
+    return isinstance(value, dict) and any(files.snake_case(name) in headings for name in value)
+
+
 def _wrapped_records(value: Any, headings: Collection[str]) -> list[Any] | None:
     """The records in an object such as {"version": 1, "data": [...]}."""
-
-    def is_record(each: Any) -> bool:
-        return isinstance(each, dict) and any(files.snake_case(name) in headings for name in each)
-
-    if not isinstance(value, dict) or is_record(value):
+    if not isinstance(value, dict) or _is_record(value, headings):
         return None
-    lists = [each for each in value.values() if isinstance(each, list) and each and is_record(each[0])]
+    lists = [
+        each for each in value.values() if isinstance(each, list) and each and _is_record(each[0], headings)
+    ]
     return lists[0] if len(lists) == 1 else None
 
 
-def _read_by_line(path: Path) -> Iterator[files.Record]:
-    for number, line in enumerate(files.read_lines(path, _LONGEST_LINE), 1):
-        if len(line) >= _LONGEST_LINE:
-            raise UserError(f"{path}, line {number} is longer than {_LONGEST_LINE:,} characters. Split it.")
-        if line.strip():
+def _check_size(place: str, text: str) -> None:
+    """Refuses a text whose values would not fit in memory, before they are decoded."""
+    if len(text) * max(_BYTES.values()) <= 2 * _MOST_BYTES:
+        return
+    bare, strings = _STRING.subn("", text, count=_MOST_BYTES // 200)
+    if 200 * strings + sum(bare.count(mark) * size for mark, size in _BYTES.items()) >= _MOST_BYTES - 200:
+        raise UserError(
+            f"{place} starts a record with too many values to hold in memory. Split or remove it."
+        )
+
+
+def _read_by_line(path: Path, decoding: Decoding) -> Iterator[files.Record]:
+    for number, line in enumerate(files.read_lines(path, files.LONGEST_RECORD, decoding), 1):
+        place = f"{path}, line {number}"
+        if len(line) >= files.LONGEST_RECORD:
+            raise files.too_long(place)
+        if line := line.strip():
+            _check_size(place, line)
             try:
-                yield f"{path}, line {number}", DECODER.decode(line.strip())
+                yield place, DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 raise UserError(
-                    f"{path}, line {number} is not JSON ({_cause(error)}). Put one object on each line."
+                    f"{place} is not JSON ({_cause(error)}). Put one object on each line."
                 ) from error
 
 
-def _read_whole(path: Path) -> Iterator[files.Record]:
+class _Values:
     """The values in a list, or one after another. Each is decoded by itself, to learn its line."""
-    text = files.read_whole(path)
-    position, counted, line, number, is_in_list = 0, 0, 1, 0, False
-    while (position := _BETWEEN_VALUES.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        if text[position] == ("]" if is_in_list else "["):
-            position, is_in_list = position + 1, not is_in_list
-            continue
-        breaks = text.count("\n", counted, position)
-        line, counted, number = line + breaks, position, number + 1
-        place = f"{path}, line {line}" + (f", record {number}" if number > 1 and not breaks else "")
-        try:
-            value, position = DECODER.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            if getattr(error, "lineno", line) != line:
-                place = f"{path}, line {error.lineno}, in the record from line {line},"  # type: ignore[union-attr]
-            raise UserError(f"{place} is not JSON ({_cause(error)}). Mend it there.") from error
-        yield place, value
-    if is_in_list:
-        raise UserError(f"{path} is cut off after the record on line {line}: its list has no closing ].")
+
+    def __init__(self, path: Path, headings: Collection[str], decoding: Decoding) -> None:
+        self._window, self._headings = files.Window(path, decoding), headings
+        self._line, self._count = 1, 0  # Of the last record, and so far
+
+    def records(self) -> Iterator[files.Record]:
+        while mark := self._peek():
+            if mark == "[":
+                yield from self._listed(self._window.position + 1)
+            elif mark == "{" and (start := self._start_of_a_long_list()):
+                yield from self._listed(start)
+                self._skip_rest_of_object()
+            else:
+                yield self._record()
+
+    def _peek(self) -> str:
+        """Moves to the next character that counts. Empty at the file's end."""
+        window = self._window
+        while True:
+            window.advance(_skip(window.text, window.position))
+            if window.position < len(window.text) or not window.extend():
+                return window.text[window.position : window.position + 1]
+
+    def _listed(self, start: int) -> Iterator[files.Record]:
+        self._window.advance(start)
+        while (mark := self._peek()) != "]":
+            if not mark:
+                raise UserError(
+                    f"{self._window.path} is cut off after the record on line {self._line}: its list has "
+                    "no closing ]."
+                )
+            yield self._record()
+        self._window.advance(self._window.position + 1)
+
+    def _record(self) -> files.Record:
+        is_same_line, self._line, self._count = (
+            self._line == self._window.line,
+            self._window.line,
+            self._count + 1,
+        )
+        number = f", record {self._count}" if self._count > 1 and is_same_line else ""
+        place = f"{self._window.path}, line {self._line}{number}"
+        return place, self._value(place)
+
+    def _value(self, place: str) -> Any:
+        window = self._window
+        while True:
+            try:
+                value, end = DECODER.raw_decode(window.text, window.position)
+                if end < len(window.text) or not window.extend():
+                    window.advance(end)
+                    return value
+            except (ValueError, RecursionError) as error:
+                if not (_is_cut_short(error) and window.extend()):
+                    at = getattr(error, "pos", window.position)
+                    if breaks := window.text.count("\n", window.position, at):
+                        start = window.line
+                        place = f"{window.path}, line {start + breaks}, in the record from line {start},"
+                    raise UserError(f"{place} is not JSON ({_cause(error)}). Mend it there.") from error
+            _check_size(place, window.text)
+
+    def _start_of_a_long_list(self) -> int | None:
+        """Where the records start, if this object is too long to decode whole and has a list of them."""
+        window = self._window
+        if len(window.text) - window.position < files.BLOCK // 2:
+            window.extend()
+        text, position = window.text, window.position + 1
+        if window.is_last:
+            return None
+        with contextlib.suppress(ValueError, RecursionError):
+            while True:
+                name, position = DECODER.raw_decode(text, _skip(text, position))
+                if not isinstance(name, str) or files.snake_case(name) in self._headings:
+                    return None
+                position = _skip(text, _skip(text, position) + 1)
+                has_objects = text.startswith("[", position) and text.startswith(
+                    "{", first := _skip(text, position + 1)
+                )
+                if has_objects and _is_record(DECODER.raw_decode(text, first)[0], self._headings):
+                    return position + 1
+                position = DECODER.raw_decode(text, position)[1]
+        return None
+
+    def _skip_rest_of_object(self) -> None:
+        window = self._window
+        while self._peek() != "}":
+            place = f"{window.path}, line {window.line}"
+            name = self._value(place)
+            has_colon = self._peek() == ":"
+            window.advance(window.position + has_colon)
+            self._peek()
+            rest = {str(name): self._value(place)}
+            if _is_record(rest, self._headings) or _wrapped_records(rest, self._headings):
+                raise UserError(
+                    f"{place}: {name} follows the list of records, and holds data too. Keep one of them."
+                )
+        window.advance(window.position + 1)
+
+
+def _skip(text: str, position: int) -> int:
+    return _BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
+
+
+def _is_cut_short(error: Exception) -> bool:
+    """Whether more text could mend it."""
+    is_syntax = isinstance(error, json.JSONDecodeError)
+    return is_syntax and (error.msg.startswith("Unterminated") or error.pos + 16 > len(error.doc))  # type: ignore[attr-defined]
 
 
 def _cause(error: Exception) -> str:

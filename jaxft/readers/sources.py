@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxft.errors import UserError, first_line
 from jaxft.readers import files, tables
+from jaxft.readers.encodings import Decoding
 from jaxft.system import cache
 
 _SPLIT_WORDS = {
@@ -26,6 +28,8 @@ class Source:
     text_files: tuple[Path, ...] = ()
     """Plain text files, each of which is one document."""
     records: Callable[[], Iterator[files.Record]] = lambda: iter(())
+    notes: Counter[str] = dataclasses.field(default_factory=Counter)
+    """What reading its records has had to assume."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Reader:
     subset: str
     held_out: str
     """The task's `validation_path`, which is no part of a folder that holds it."""
+    encoding: str = ""
 
     def open(self, key: str, name: str, split: str | None) -> Source | None:
         """Opens one split of the source `name`, which the config key `key` gave.
@@ -61,10 +66,13 @@ class Reader:
         if chosen[0].suffix.lower() == ".txt":
             return Source(name, stamps, text_files=tuple(chosen))
 
-        def records() -> Iterator[files.Record]:
-            return (each for file in chosen for each in tables.stream_records(file, self.headings))
+        notes = Counter[str]()
+        decoding = Decoding(self.encoding, notes)
 
-        return Source(name, stamps, records=records)
+        def records() -> Iterator[files.Record]:
+            return (each for file in chosen for each in tables.stream_records(file, self.headings, decoding))
+
+        return Source(name, stamps, records=records, notes=notes)
 
     def _files(self, setting: str, path: Path) -> dict[str, list[Path]]:
         """The readable files by split, so that a folder's validation and test files are not trained on."""

@@ -7,6 +7,7 @@ from typing import Any
 from jaxft.errors import UserError
 from jaxft.readers import files
 from jaxft.readers.delimited import read_delimited
+from jaxft.readers.encodings import Decoding
 from jaxft.readers.json_records import read_json_records
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
@@ -14,31 +15,40 @@ SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 # Far above any context length, and far below what would exhaust the tokenizer's memory or Python's stack.
 MOST_CHARACTERS = 2**24
 _DEEPEST = 64
+_NESTED = dict, list, tuple, Mapping
 
 
-def read_records(path: Path, headings: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
+def read_records(
+    path: Path, headings: Collection[str], decoding: Decoding
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record with its place, such as "FILE, line 7", and with its keys in snake case.
 
     The header of a CSV or TSV file is the row that has the most of `headings`, and its cells are always
     text. Values from JSON and Parquet keep their types.
     """
-    return [(place, checked_record(place, record)) for place, record in stream_records(path, headings)]
+    return (
+        (place, checked_record(place, record)) for place, record in stream_records(path, headings, decoding)
+    )
 
 
-def stream_records(path: Path, headings: Collection[str]) -> Iterator[files.Record]:
+def stream_records(path: Path, headings: Collection[str], decoding: Decoding) -> Iterator[files.Record]:
     """The records as they are written, unchecked."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"{path} is not a kind of table that jaxft reads. Save it as: {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
         return _parquet(path)
-    return (read_delimited if suffix in (".csv", ".tsv") else read_json_records)(path, headings)
+    return (read_delimited if suffix in (".csv", ".tsv") else read_json_records)(path, headings, decoding)
 
 
 def checked_record(place: str, record: Any) -> dict[str, Any]:
+    check_limits(place, record)
+    return with_plain_names(place, record)
+
+
+def with_plain_names(place: str, record: Any) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise UserError(f"{place} must be an object with named fields, not {str(record)[:40]!r}.")
-    check_limits(place, record)
     values: dict[str, Any] = {}
     for key, value in record.items():
         name = files.snake_case(str(key)) or str(key)
@@ -49,16 +59,17 @@ def checked_record(place: str, record: Any) -> dict[str, Any]:
     return values
 
 
-def check_limits(place: str, value: Any) -> None:
+def check_limits(place: str, value: Any) -> int:
+    """Returns about how many characters it holds."""
     level, size = [value], 0
     for _ in range(_DEEPEST + 1):
         size += sum(len(each) if isinstance(each, str) else 1 for each in level)
         if size > MOST_CHARACTERS:
             raise UserError(f"{place} holds more than {MOST_CHARACTERS:,} characters. Split or remove it.")
-        nested = (each for each in level if isinstance(each, Mapping | list | tuple))
+        nested = (each for each in level if not isinstance(each, str) and isinstance(each, _NESTED))
         level = [inner for each in nested for inner in (each.values() if isinstance(each, Mapping) else each)]
         if not level:
-            return
+            return size
     raise UserError(f"{place} is nested more than {_DEEPEST} levels deep. Flatten or remove it.")
 
 

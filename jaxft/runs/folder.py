@@ -13,7 +13,6 @@ from jaxft.system import storage
 FORMAT_VERSION = 1
 SECONDS_TO_APPEAR = 65
 """NFS remembers for up to a minute that a folder was missing."""
-# config.json is last: while it exists the folder is a run, so an interrupted overwrite can be repeated.
 _RUN_FILES = (
     "results.json",
     "report.html",
@@ -39,11 +38,14 @@ class RunFolder:
         self.results, self._record = path / "results.json", path / "config.json"
         self.report, self.tensorboard, self.wandb = path / "report.html", path / "tensorboard", path / "wandb"
         self.metrics, self.profile = MetricsLog(path / "metrics.jsonl"), path / "profile"
+        self.rewound, self._clearing = path / "rewound", path / ".clearing"
         self.evaluation = path / "evaluation.json"
         """In the folder of a `jaxft evaluate`: its config, in the form of a run's `config.json`."""
 
     def record(self) -> dict[str, Any] | None:
-        """The run's `config.json`; None if there is no run here."""
+        """The run's `config.json`; None if there is no run here, or one that is being deleted."""
+        if self._clearing.exists():
+            return None
         try:
             record = storage.read_json(self._record)
         except UserError as error:
@@ -77,7 +79,7 @@ class RunFolder:
 
     def check_usable(self, overwrite: bool) -> None:
         storage.require_writable(self.path, f"output_dir={self.path}")
-        if self.record() is not None:
+        if self.record() is not None or self._clearing.exists():
             return
         children = storage.children(self.path)
         names = [path.name for path in children if path.name != lock.NAME and path.suffix != ".partial"]
@@ -106,9 +108,13 @@ class RunFolder:
             yield
 
     def _remove_leftovers(self) -> None:
-        """Deletes what a kill or a full disk left half written."""
+        """Deletes what a kill or a full disk left half written, or half deleted."""
+        if self._clearing.exists():
+            self._finish_clearing()
         for path in storage.children(self.path):
-            if path.suffix == ".partial" and path.name[1:].startswith((*_RUN_FILES, "shared")):
+            if path.suffix == ".partial" and path.name[1:].startswith(
+                (*_RUN_FILES, "shared", self._clearing.name)
+            ):
                 storage.remove(path)
         for path in storage.children(self.predictions):
             if path.suffix == ".partial":
@@ -123,13 +129,24 @@ class RunFolder:
             )
 
     def clear(self) -> None:
+        """Deletes the run. The intent is written down first, and after a kill the next start finishes it."""
         if self.record() is not None:
-            for name in _RUN_FILES:
-                storage.remove(self.path / name)
+            storage.write_text(self._clearing, "This run is being overwritten.\n")
+            self._finish_clearing()
+
+    def _finish_clearing(self) -> None:
+        for name in _RUN_FILES:
+            storage.remove(self.path / name)
+        self._clearing.unlink()
+
+    def set_aside_checkpoints(self) -> list[storage.Place]:
+        """Those that `set_aside` moved, the latest last."""
+        folders = sorted(storage.children(self.rewound), key=lambda folder: (len(folder.name), folder.name))
+        return [folder / str(step) for folder in folders for step in checkpoints.saved_steps(folder)]
 
     def set_aside(self, steps: list[int]) -> storage.Place:
         """Moves checkpoints out of the way of a run that goes back before them, with a copy of the log."""
-        folder = self.path / "rewound" / str(len(storage.children(self.path / "rewound")) + 1)
+        folder = self.rewound / str(len(storage.children(self.rewound)) + 1)
         folder.mkdir(parents=True)
         if self.metrics.path.exists():
             storage.copy(self.metrics.path, folder / self.metrics.path.name)

@@ -11,12 +11,12 @@ import filelock
 from jaxft.errors import UserError
 from jaxft.system import storage, terminal
 
-NAME = ".lock"
+NAME = storage.LOCK
 RENEWAL_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def locked(folder: storage.Place) -> Iterator[None]:
+def locked(folder: storage.Place, work: str = "training in") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -24,7 +24,7 @@ def locked(folder: storage.Place) -> Iterator[None]:
             lock = _lease(path) if storage.is_bucket(path) else filelock.FileLock(path, timeout=0)
             stack.enter_context(lock)
         except filelock.Timeout:
-            raise UserError(f"Another process is training in {folder}. Wait, or set output_dir.") from None
+            raise UserError(f"Another process is {work} {folder}. Wait, or name another folder.") from None
         except OSError as error:
             raise UserError(f"Cannot write to output_dir={folder}: {error.strerror or error}.") from error
         yield

@@ -1,5 +1,7 @@
 """Going on with a run: which checkpoint to start from, and clearing away the work that came after it."""
 
+import os
+
 from jaxft.devices import hosts
 from jaxft.errors import UserError
 from jaxft.runs import checkpoints
@@ -10,11 +12,27 @@ from jaxft.system import storage, terminal
 from jaxft.system.storage import Place
 
 
+def overwrites(folder: RunFolder) -> bool:
+    """Whether `overwrite=True` applies. A job that Slurm requeued goes on, once it has cleared the folder."""
+    if not int(os.environ.get("SLURM_RESTART_COUNT", 0)) or not (record := folder.record()):
+        return True
+    if "slurm_job" not in record["run"] and record["overwrite"]:
+        raise UserError(
+            f"This job was requeued, and the run in {folder.path} does not say which job began it. Submit it "
+            "again: without overwrite to go on with that run, or with it to start again."
+        )
+    return bool(record["run"].get("slurm_job", "") != slurm_job())
+
+
+def slurm_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def earlier_record(folder: RunFolder, overwrite: bool) -> Record | None:
     """The `config.json` of the run to resume, or None if there is no checkpoint or `overwrite` is set."""
     folder.check_usable(overwrite)
     record = None if overwrite else folder.record()
-    if record is None or checkpoints.saved_steps(folder.checkpoints):
+    if record is None or checkpoints.saved_steps(folder.checkpoints) or folder.set_aside_checkpoints():
         return record
     if any(path.exists() for path in (folder.results, folder.export, folder.adapter)):
         raise UserError(
@@ -27,10 +45,18 @@ def earlier_record(folder: RunFolder, overwrite: bool) -> Record | None:
 def find_source(record: Record, earlier: Record | None, folder: RunFolder) -> tuple[Place | None, bool]:
     """The checkpoint to go on from, and whether `checkpoint.resume_from` chose it.
 
-    A choice applies once, so that the same command, run again after a preemption, keeps its progress.
+    A choice applies once, so that the same command, run again after a preemption, keeps its progress. It
+    counts as applied only when the run has a checkpoint of its own.
     """
     choice = record["checkpoint"]["resume_from"]
-    is_chosen = bool(choice) and not (earlier and earlier["checkpoint"]["resume_from"] == choice)
+    has_own = bool(earlier) and hosts.on_first(lambda: bool(checkpoints.saved_steps(folder.checkpoints)))
+    is_chosen = bool(choice) and not (earlier and has_own and earlier["checkpoint"]["resume_from"] == choice)
+    if earlier and not (has_own or choice):
+        meant = earlier["checkpoint"]["resume_from"] or folder.set_aside_checkpoints()[-1]
+        raise UserError(
+            f"{folder.path} was stopped while going back, so its checkpoints are in {folder.rewound}. "
+            f"Name one to go on from, as in --config.checkpoint.resume_from={meant}."
+        )
     if choice and not is_chosen:
         terminal.say(
             f"checkpoint.resume_from={choice} was applied before, so the latest checkpoint is used. To go "
@@ -76,9 +102,9 @@ def prepare_folder(
         if not is_own or step > history.step or (rescores and step < history.step)
     ]
     if others:
-        terminal.say(f"Moved the checkpoints {others} to {folder.set_aside(others)}")
-        folder.results.unlink(missing_ok=True)
+        folder.results.unlink(missing_ok=True)  # First, since it says that the run is complete.
         folder.report.unlink(missing_ok=True)
+        terminal.say(f"Moved the checkpoints {others} to {folder.set_aside(others)}")
     if folder.metrics.path.exists():
         folder.metrics.keep_until(history.step if is_own else -1, is_scored=history.is_scored)
     folder.write_record(record)

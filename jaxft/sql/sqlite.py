@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxft.errors import UserError
-from jaxft.readers import files
+from jaxft.readers import encodings
 from jaxft.sql import cells
 from jaxft.sql.engine import Engine, Failure, Limits, Row, Run
 from jaxft.sql.schema import SCANNED_ROWS, VALUE_CHARACTERS, Column, ForeignKey, Table
 from jaxft.system import cache, storage
+from jaxft.system.entries import cached_folder
 
 # Python raises ValueError and Warning for text that it cannot pass to SQLite or take from it.
 QUERY_ERRORS = (sqlite3.Error, sqlite3.Warning, ValueError)
@@ -163,7 +164,7 @@ def _read_table(connection: sqlite3.Connection, name: str, count: int) -> Table:
 
 
 def _scan(connection: sqlite3.Connection, count: int) -> list[Table]:
-    connection.text_factory = files.decode
+    connection.text_factory = encodings.decode
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LARGEST_VALUE_BYTES)
     names = connection.execute(
         "SELECT name, rootpage FROM sqlite_master "
@@ -191,13 +192,13 @@ def read_schema(path: Path, example_values: int) -> list[Table]:
     # Connecting first refuses a damaged database even when the cache knows it.
     with connect(path) as connection:
         key = [_CACHE_VERSION, cache.file_stamp(path), example_values, SCANNED_ROWS, VALUE_CHARACTERS]
-        cached = cache.cache_folder("bird/schemas") / f"{cache.digest(key)}.json"
-        try:
-            return [_from_json(table) for table in json.loads(cached.read_bytes())]
-        except (OSError, ValueError, KeyError, TypeError):
+
+        def build(folder: Path) -> None:
             tables = _scan(connection, example_values)
-    storage.write_json(cached, [dataclasses.asdict(table) for table in tables])
-    return tables
+            storage.write_json(folder / "tables.json", [dataclasses.asdict(table) for table in tables])
+
+        stored = cached_folder("bird/schemas", key, build) / "tables.json"
+    return [_from_json(table) for table in json.loads(stored.read_bytes())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,7 +217,7 @@ class Sqlite(Engine):
 
     def texts(self, columns: Sequence[tuple[str, str]], rows: int, length: int, most: int) -> Iterator[Row]:
         with connect(self.address) as connection:
-            connection.text_factory = files.decode
+            connection.text_factory = encodings.decode
             # Even the first row of a view or a virtual table can take any time to compute.
             stored = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE rootpage")}
             for place, (table, column) in enumerate(columns):
@@ -242,7 +243,7 @@ class Sqlite(Engine):
         with connect(self.address) as connection:
             # For comparing, distinct bytes stay distinct, whatever their encoding.
             exact = functools.partial(bytes.decode, errors="surrogateescape")
-            connection.text_factory = files.decode if to_show else exact
+            connection.text_factory = encodings.decode if to_show else exact
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.value_bytes)
             connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute(f"PRAGMA hard_heap_limit = {limits.engine_bytes}")

@@ -7,12 +7,13 @@ import re
 import sqlite3
 import unicodedata
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from jaxft.sql.addresses import Address
 from jaxft.sql.engine import Engine
 from jaxft.sql.engines import open_engine
 from jaxft.sql.schema import Table
-from jaxft.system import cache, storage
+from jaxft.system.entries import cached_folder
 
 INDEXED_ROWS = 500_000
 VALUES_PER_COLUMN = 50_000
@@ -20,7 +21,7 @@ VALUES_PER_DATABASE = 1_000_000
 LONGEST_VALUE = 80
 _LONGEST_PHRASE = 12
 _COMPLETIONS = 20
-_CACHE_VERSION = 1
+_CACHE_VERSION, _FILE = 1, "index.sqlite"
 
 # As values these are codes (Indiana, Oregon, a grade), which a question means only if it spells them so.
 _COMMON_WORDS = frozenset(
@@ -116,24 +117,15 @@ def match_values(
             [Match(*columns[place], value) for place, value in _search(index, text)[:most]] for text in texts
         ]
 
-    def search_file() -> list[list[Match]]:
-        address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
-        with contextlib.closing(sqlite3.connect(address, uri=True)) as index:
-            return search(index)
+    def build(folder: Path) -> None:
+        with contextlib.closing(sqlite3.connect(folder / _FILE)) as index:
+            _build(index, engine, columns)
 
     if (stamp := engine.stamp()) is None:
         return search(_in_memory(database, tuple(columns)))
     bounds = [INDEXED_ROWS, VALUES_PER_COLUMN, VALUES_PER_DATABASE, LONGEST_VALUE]
-    file = (
-        cache.cache_folder("bird/values")
-        / cache.digest([_CACHE_VERSION, stamp, columns, bounds])
-        / "index.sqlite"
-    )
-    with contextlib.suppress(sqlite3.Error):  # The index is absent or damaged.
-        return search_file()
-    with (
-        storage.staged_folder(file.parent, replace=file.parent.exists()) as staging,
-        contextlib.closing(sqlite3.connect(staging / file.name)) as index,
-    ):
-        _build(index, engine, columns)
-    return search_file()
+    file = cached_folder("bird/values", [_CACHE_VERSION, stamp, columns, bounds], build) / _FILE
+    with contextlib.closing(
+        sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro&immutable=1", uri=True)
+    ) as index:
+        return search(index)

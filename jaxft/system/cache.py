@@ -27,7 +27,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def file_stamp(path: Path) -> tuple[str, int, int]:
-    """A file's path, size and time: a key that changes when the file does, without reading it."""
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """A file's path, size and times: a key that changes when the file does, without reading it."""
     status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns

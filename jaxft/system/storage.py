@@ -11,7 +11,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jaxft.errors import UserError, disk_problem, first_line
 from jaxft.system.cache import cache_folder
@@ -19,6 +19,9 @@ from jaxft.system.cache import cache_folder
 Place = Any
 """A `Path`, or an `epath.Path` in a bucket: there a file appears whole, and nothing can be renamed."""
 
+Existing = Literal["replace", "keep", "refuse"]
+
+LOCK = ".lock"
 COMMIT_MARKER = "commit_success.txt"
 """Orbax writes it once a checkpoint is whole."""
 _COMPLETION_FILES = ("config.json", "adapter_config.json", COMMIT_MARKER)
@@ -65,9 +68,18 @@ def new_folder(path: Place) -> Place:
     """Checks that writing a command's `--out` folder would replace nothing."""
     path = absolute(path)
     require_writable(path if is_bucket(path) else path.parent, str(path))
-    if path.exists() and (not path.is_dir() or any(each.suffix != ".partial" for each in children(path))):
-        raise UserError(f"{path} is not empty. Name a new folder.")
+    _require_empty(path)
     return path
+
+
+def _require_empty(path: Place) -> None:
+    files = [
+        each
+        for each in children(path)
+        if each.suffix != ".partial" and (each.name != LOCK or not is_bucket(path))
+    ]
+    if files or (path.exists() and not path.is_dir()):
+        raise UserError(f"{path} is not empty. Name a new folder.")
 
 
 @contextlib.contextmanager
@@ -202,48 +214,86 @@ def local_folder(place: Place) -> Iterator[Path]:
         copy(Path(folder), place)
 
 
+def discard(folder: Path) -> None:
+    """Deletes a folder that others may be looking for, so that it is whole or absent."""
+    with contextlib.suppress(FileNotFoundError):
+        remove(folder.rename(_partial_sibling(folder)))
+
+
 @contextlib.contextmanager
-def staged_folder(path: Place, *, replace: bool = True) -> Iterator[Path]:
+def staged_folder(path: Place, *, existing: Existing = "replace") -> Iterator[Path]:
     """Yields a temporary folder that becomes `path` if the block succeeds.
 
-    With `replace=False` a folder that appeared meanwhile stays: another process filled the same cache entry.
+    What is there by then is replaced, which needs the caller to hold a lock; or kept, since another process
+    filled the same cache entry; or else the result is refused.
     """
     if is_bucket(path):
         with local_folder(path) as folder:
             yield folder
-            _empty(path)
+            _make_room(path, existing)
         return
-    with writing(path):
-        for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")) if replace else ():
-            remove(abandoned)
+    with writing(path), _only_writer(path) if existing == "refuse" else contextlib.nullcontext():
+        for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")):
+            if existing != "keep":
+                remove(abandoned)
         staging = _partial_sibling(path)
         staging.mkdir(parents=True)
         try:
             yield staging
             try:
-                _rename_over(staging, path, replace)
+                _rename_over(staging, path, existing)
             except OSError as error:
                 if error.errno not in _CANNOT_RENAME:
                     raise
-                if not replace:  # A cache entry counts as whole once its folder exists.
+                if existing == "keep":  # A cache entry must appear whole.
                     raise UserError(
                         f"Folders cannot be renamed in {path.parent}. Set JAXFT_CACHE to an ordinary disk."
                     ) from error
-                _empty(path)
+                _make_room(path, existing)
                 copy(staging, path)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _rename_over(staging: Path, path: Path, replace: bool) -> None:
+@contextlib.contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    import filelock  # Here, since `jaxft score` needs only the standard library.
+
+    lock = path.with_name(f".{path.name}{LOCK}")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(lock, timeout=0):
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+    except filelock.Timeout:
+        raise UserError(f"Another process is writing {path}. Name a new folder.") from None
+
+
+def _make_room(path: Place, existing: Existing) -> None:
+    if existing == "replace":
+        _empty(path)
+    else:
+        _require_empty(path)
+
+
+def _rename_over(staging: Path, path: Path, existing: Existing) -> None:
     old = _partial_sibling(path)
-    if replace and path.exists():
+    if existing == "refuse":
+        _require_empty(path)
+        for leftover in children(path):
+            if leftover.suffix == ".partial":
+                remove(leftover)
+    elif existing == "replace" and path.exists():
         path.rename(old)
     try:
-        staging.rename(path)
+        staging.rename(path)  # This replaces only an empty folder.
     except OSError:
         if old.exists():
             old.rename(path)
-        if replace or not path.is_dir():
+        if existing == "refuse":
+            _require_empty(path)
+        if existing != "keep" or not path.is_dir():
             raise
     shutil.rmtree(old, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Everything that jaxft prints."""
+"""Everything that jaxft prints. Users' text passes through it, so it shows control characters as escapes."""
 
 import contextlib
 import datetime
@@ -12,16 +12,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
+from jaxft.errors import printable
+
 _console = Console(highlight=False, markup=False, emoji=False)
 _SECONDS_BETWEEN_LINES = 15
 
 
 def say(message: str) -> None:
-    _console.print(message, soft_wrap=True)
+    _console.print(printable(message), soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    _console.print(f"warning: {message}", style="yellow", soft_wrap=True)
+    _console.print(f"warning: {printable(message)}", style="yellow", soft_wrap=True)
 
 
 def mute() -> None:
@@ -40,16 +42,21 @@ def on_standard_error() -> Iterator[None]:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD)
     for index, title in enumerate(header):
-        grid.add_column(title, justify="right" if index else "left", overflow="fold")
+        grid.add_column(printable(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(printable, row))
     _console.print(grid)
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, status)`. A terminal gets a bar; a log file gets a line now and then."""
-    columns = (TextColumn(title), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
+    columns = (
+        TextColumn(printable(title).replace("{", "{{").replace("}", "}}"), markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+    )
     bar = Progress(*columns, console=_console, transient=True)
     task = bar.add_task("", total=total, completed=done)
     first, started = done, time.monotonic()

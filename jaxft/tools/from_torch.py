@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     files = sorted(options.model.glob("pytorch_model*.bin"))
     if not files or not (options.model / "config.json").exists():
         raise UserError(f"--model {options.model} must be a folder with config.json and pytorch_model.bin.")
-    with storage.staged_folder(storage.new_folder(options.out)) as staging:
+    with storage.staged_folder(storage.new_folder(options.out), existing="refuse") as staging:
         for name in ("config.json", "generation_config.json"):
             if (options.model / name).exists():
                 shutil.copyfile(options.model / name, staging / name)

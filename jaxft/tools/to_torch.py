@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     folder = RunFolder(options.run)
     _, adapted = model_setup.open_run(folder, {}, with_tasks=False)
     step, tuned = model_setup.read_checkpoint(adapted, folder, options.checkpoint)
-    with storage.staged_folder(out) as staging:
+    with storage.staged_folder(out, existing="refuse") as staging:
         drift = export_merged(tuned, staging, options.dtype, options.shard_bytes)
         if options.format == "bin":
             _replace_with_bin(staging)

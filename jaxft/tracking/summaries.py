@@ -15,6 +15,7 @@ from jaxft.data.encode import Split
 from jaxft.data.pack import used_tokens
 from jaxft.data.rows import Row
 from jaxft.data.stream import Mixture, Stream, padded_rows
+from jaxft.data.windows import StoredRows
 from jaxft.devices import sharding
 from jaxft.devices.memory import in_gib
 from jaxft.devices.mesh import describe_mesh
@@ -116,7 +117,9 @@ def show_split(task: str, corpus: Corpus, tokenizer: Any, example: int | None = 
         which = "The first example" if example is None else f"Example {example}"
         terminal.say(f"\n{which} of {task}. Trained tokens are between {_OPEN} and {_CLOSE}.\n")
         terminal.say(marked(corpus[example or 0], tokenizer, whole=example is not None))
-    counts = np.array([(len(ids), trained.sum()) for ids, trained in corpus])
+    counts = np.fromiter(
+        ((len(ids), np.count_nonzero(trained)) for ids, trained in corpus), (np.int64, 2), len(corpus)
+    )
     rows = [
         [name, *(f"{round(value):,}" for value in (*np.percentile(column, (0, 50, 95, 100)), column.sum()))]
         for name, column in zip(("tokens", "trained tokens"), counts.T, strict=True)
@@ -183,6 +186,8 @@ def show_epoch(stream: Stream) -> None:
 
 def _token_counts(stream: Stream, rows: Sequence[Row]) -> tuple[int, int]:
     """The number of tokens in `rows` with prefixes shared, and without."""
+    if isinstance(rows, StoredRows):
+        return rows.token_counts
     unshared = sum(len(stream.sequences[index].ids) for row in rows for tree in row for index in tree)
     return sum(used_tokens(stream.sequences, row) for row in rows), unshared
 

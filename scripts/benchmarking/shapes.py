@@ -41,7 +41,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "llama-3-70b": ("llama", 8192, 80, 64, 8, 28672, 128256, False),
     }.items()
 }
-_QWEN3_5 = {
+_QWEN3_5: dict[str, Any] = {
     "vocab_size": 248320,
     "head_dim": 256,
     "full_attention_interval": 4,
@@ -56,8 +56,17 @@ _QWEN3_5 = {
         "mrope_section": [11, 11, 10],
     },
 }
-_GEMMA4 = {"vocab_size": 262144, "head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
-_LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+_GEMMA4: dict[str, Any] = {
+    "vocab_size": 262144,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "final_logit_softcapping": 30.0,
+}
+_LARGE_GEMMA4: dict[str, Any] = _GEMMA4 | {
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+}
 
 
 def _config(model_type: str, sizes: tuple[int, ...], tied: bool = False, **more: Any) -> dict[str, Any]:

@@ -132,12 +132,10 @@ def test_a_finished_run_without_its_checkpoints_is_not_replaced(config, copy):
         runs.train(config, copy, seed=1)
 
 
-def test_overwrite_spares_a_requeued_job_and_the_adapter_that_a_run_starts_from(config, copy, monkeypatch):
+def test_overwrite_spares_the_adapter_that_a_run_starts_from(config, copy):
     before = runs.contents(copy)
     with pytest.raises(UserError, match="would be replaced"):
         runs.train(config, copy, overwrite=True, adapter__load_from=copy)
-    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    runs.train(config, copy, overwrite=True, **LONG)
     assert runs.contents(copy) == before
 
 

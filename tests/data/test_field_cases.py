@@ -119,7 +119,7 @@ def test_a_turn_whose_reasoning_the_template_later_drops_is_a_branch_of_its_own(
     ("record", "note"),
     [
         (sum_("Three.<end>"), "whose answer already ends in <end>"),
-        (sum_("Th<end>ree."), "with <end> inside an answer"),
+        (sum_("Th<end>ree."), "with the text of a control token"),
         (sum_(f"{THOUGHT}Three.", reasoning="Other."), "with two different reasonings"),
         (
             sum_([{"type": "text", "text": "Three.", "train": False}]),

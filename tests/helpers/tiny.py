@@ -67,7 +67,7 @@ NEEDED |= {
         "global_head_dim": 16,
         "sliding_window": 9,
         "vocab_size_per_layer_input": VOCABULARY,
-        "hidden_size_per_layer_input": 6,
+        "hidden_size_per_layer_input": 24,  # Normalising a short vector magnifies rounding, in torch too.
     },
 }
 TOWERS = {"gemma3": "gemma3_text", "mistral3": "ministral3"}

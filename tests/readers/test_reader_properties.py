@@ -4,10 +4,11 @@ import json
 import random
 
 import pytest
-from saved_files import read, save
+from saved_files import read, save, table_text
 
 from jaxft.errors import UserError
 from jaxft.readers import tables
+from jaxft.readers.encodings import Decoding
 from jaxft.tasks import Context
 from jaxft.tasks.bird import layout, question_files
 from jaxft.tasks.bird.layout import sample_folder
@@ -105,11 +106,19 @@ def test_any_text_is_read_back_as_it_was_written(tmp_path, suffix, seed):
             {"prompt": f"{text()}a{text()}", "completion": text()} for _ in range(generator.randint(1, 5))
         ]
         path = save(tmp_path / f"data{suffix}", records)
+        rows = [table_text([record], "\t").split("\n")[1:-1] for record in records]
+        tabs = [[line.count("\t") for line in lines] for lines in rows]
+        fits_unquoted = max(map(max, tabs)) == 1 and any(len(row) > 1 and all(row) for row in tabs)
         if suffix != ".parquet":
             path.write_bytes(
                 path.read_bytes().decode().encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"]))
             )
-        assert [record for _, record in tables.read_records(path, ["prompt", "completion"])] == records
+        read = tables.read_records(path, ["prompt", "completion"], Decoding())
+        if suffix == ".tsv" and fits_unquoted:
+            with pytest.raises(UserError, match="if the quotes are text"):
+                list(read)
+        else:
+            assert [record for _, record in read] == records
 
 
 @SEEDS

@@ -6,6 +6,7 @@ from saved_files import save, table_text, turns
 
 from jaxft.errors import UserError
 from jaxft.readers import tables
+from jaxft.readers.encodings import Decoding
 
 RECORDS = [
     {"prompt": "Café, or thé; which?", "completion": 'He said "both" – twice.'},  # noqa: RUF001
@@ -59,11 +60,13 @@ def test_numbers_are_read_as_they_are_written(tmp_path):
 
 def test_records_carry_their_line_and_snake_case_keys(tmp_path):
     (tmp_path / "a.csv").write_text('Title\nQuestion,Gold SQL,dbId\n"a\nb",c,d\n\ne,f,g\n')
-    assert tables.read_records(tmp_path / "a.csv", ["question"]) == [
+    assert list(tables.read_records(tmp_path / "a.csv", ["question"], Decoding())) == [
         (f"{tmp_path}/a.csv, line 3", {"question": "a\nb", "gold_sql": "c", "db_id": "d"}),
         (f"{tmp_path}/a.csv, line 6", {"question": "e", "gold_sql": "f", "db_id": "g"}),
     ]
-    places = [place for place, _ in tables.read_records(save(tmp_path / "a.json", RECORDS), ["prompt"])]
+    places = [
+        place for place, _ in tables.read_records(save(tmp_path / "a.json", RECORDS), ["prompt"], Decoding())
+    ]
     assert places == [f"{tmp_path}/a.json, line {line}" for line in (2, 6, 10, 14)]
 
 
@@ -101,3 +104,14 @@ def test_what_cannot_be_read_for_sure_is_named_by_file_line_and_cause(tmp_path, 
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         turns(tmp_path / name)
+
+
+def test_quotes_that_could_join_the_lines_of_an_unquoted_tsv_are_named(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Go on\tWhere?\nIs it 5"\tIt is.\n')
+    with pytest.raises(UserError, match=r"line 2 starts 2 lines .* 2 rows if the quotes are text"):
+        turns(tmp_path / "a.tsv")
+
+
+def test_a_header_that_is_repeated_in_another_order_holds_from_there_on(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\na,b\nCompletion,Prompt\nd,c\n")
+    assert turns(tmp_path / "a.csv") == [[("user", x), ("assistant", y)] for x, y in ("ab", "cd")]

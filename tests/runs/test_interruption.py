@@ -1,6 +1,5 @@
 """Killed or signalled at any moment, the same command ends as an unbroken run does."""
 
-import json
 import shutil
 import signal
 
@@ -13,89 +12,10 @@ from jaxft.runs import checkpoints
 
 pytestmark = pytest.mark.slow
 
-PHASES = ("step", "save", "clean-up", "evaluation", "export")
-# A moment is an operation on the run's files, in any thread, or a step that is under way on the device.
-KILL_AT_A_MOMENT = """
-import collections, json, os, signal, sys, threading
-from jaxft import train
-from jaxft.commands import train as trainer
-from jaxft.runs import checkpoints
-from jaxft.training import loop
-folder, phase, number = sys.argv[1:4]
-counts, phases = collections.Counter(), collections.defaultdict(lambda: [None])
 
-def current():  # By thread, or a save in the background would count towards whatever it overlaps.
-    return phases[threading.get_ident()]
-
-def moment(kind):
-    if (kind, counts[kind]) == (phase, int(number)):
-        os.kill(os.getpid(), signal.SIGKILL)
-    counts[kind] += 1
-
-def mark(owner, name, kind):
-    original = getattr(owner, name)
-    def marked(*arguments):
-        current().append(kind)
-        if kind == "step":
-            moment(kind)
-        result = original(*arguments)
-        current().pop()
-        return result
-    setattr(owner, name, marked)
-
-def on_event(event, arguments):
-    if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"):
-        path = str(arguments[0])
-        if path.startswith(f"{folder}/checkpoints/") and current()[-1] is None:
-            moment("save")
-        elif current()[-1] and (path.startswith(folder) or event in ("os.remove", "os.rmdir")):
-            moment(current()[-1])
-
-mark(loop.Loop, "_record", "step"), mark(checkpoints, "remove", "clean-up")
-mark(loop.Loop, "_evaluate", "evaluation"), mark(loop.CheckpointWriter, "add_scores", "evaluation")
-mark(trainer, "_finish", "export")
-sys.addaudithook(on_event)
-train.main(sys.argv[4:])
-print(json.dumps(counts))
-"""
-
-
-def killed(config, folder, phase, number):
-    flags = runs.flags(output_dir=folder, **LONG)
-    return runs.python(KILL_AT_A_MOMENT, folder, phase, number, "--config", config, *flags)
-
-
-@pytest.fixture(scope="module")
-def moments(config, tmp_path_factory):
-    """How many each phase has."""
-    counted = killed(config, tmp_path_factory.mktemp("counted"), "none", 0)
-    assert counted.returncode == 0, counted.stderr
-    return json.loads(counted.stdout.splitlines()[-1])
-
-
-def pytest_generate_tests(metafunc):
-    if "kill" in metafunc.fixturenames:
-        metafunc.parametrize("kill", range(metafunc.config.getoption("--kills")))
-
-
-def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(config, unbroken, moments, tmp_path, kill):
-    phase = PHASES[kill % len(PHASES)]
-    number = np.random.default_rng(kill).integers(moments[phase])
-    ended = killed(config, tmp_path, phase, number)
-    assert ended.returncode == -signal.SIGKILL, ended.stderr
-    left = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("checkpoints/*"))
-    print(f"killed in the {phase} at moment {number} of {moments[phase]}, leaving {left}")
-    runs.train(config, tmp_path, **LONG)
-    assert runs.log(tmp_path) == runs.log(unbroken)
-    assert runs.results(tmp_path)["step"] == runs.results(unbroken)["step"]
-    for name in ("export", "adapter", "predictions"):
-        assert runs.contents(tmp_path / name) == runs.contents(unbroken / name)
-    sums = [
-        {path.name: (path / "checksums/metadata").read_text() for path in folder.glob("checkpoints/*")}
-        for folder in (tmp_path, unbroken)
-    ]
-    assert sums[0] == sums[1] != {}
-    assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*orbax-checkpoint-tmp*")]
+def test_after_kill_9_at_a_file_operation_the_same_command_ends_as_an_unbroken_run():
+    ended = runs.python("import runpy; runpy.run_module('kills', run_name='__main__')", "--kills", 6)
+    assert ended.returncode == 0 and "6 of 6 ended" in ended.stdout, ended.stdout + ended.stderr
 
 
 def test_killed_in_the_middle_of_epoch_2_a_run_goes_on_as_if_unbroken(config, unbroken, tmp_path, capsys):

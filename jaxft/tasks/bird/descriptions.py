@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxft.errors import UserError
 from jaxft.readers import files
+from jaxft.readers.encodings import Decoding
 from jaxft.sql.schema import DESCRIPTION_CHARACTERS, Table, shorten
 
 
@@ -32,13 +33,13 @@ def _description(row: Mapping[str, str]) -> str:
     return shorten("; ".join(parts), DESCRIPTION_CHARACTERS)
 
 
-def read_descriptions(path: Path) -> dict[str, str]:
+def read_descriptions(path: Path, decoding: Decoding | None = None) -> dict[str, str]:
     """One table's descriptions, by column name in lower case."""
-    rows = _read_table(path, "original_column_name")
+    rows = _read_table(files.read_text(path, decoding or Decoding()), path, "original_column_name")
     return {_name(row[key]): _description(row) for row in rows if (key := "original_column_name") in row}
 
 
-def describe(tables: Sequence[Table], database: Path, notes: Counter[str]) -> list[Table]:
+def describe(tables: Sequence[Table], database: Path, notes: Counter[str], encoding: str = "") -> list[Table]:
     """The tables with their descriptions. BIRD's own files have gaps, so those are counted, not refused."""
     folder = database.parent / "database_description"
     paths = {_name(path.stem): path for path in sorted(folder.glob("*.[cC][sS][vV]"))}
@@ -47,7 +48,7 @@ def describe(tables: Sequence[Table], database: Path, notes: Counter[str]) -> li
         texts = {}
         if path := paths.get(_name(table.name)):
             try:
-                texts = read_descriptions(path)
+                texts = read_descriptions(path, Decoding(encoding, notes))
             except UserError as error:
                 notes[f"description file ignored: {error}"] += 1
         else:
@@ -62,12 +63,11 @@ def describe(tables: Sequence[Table], database: Path, notes: Counter[str]) -> li
     return described
 
 
-def _read_table(path: Path, required: str) -> list[dict[str, str]]:
+def _read_table(text: str, path: Path, required: str) -> list[dict[str, str]]:
     """The rows under the first row that has the heading `required`, keyed by heading in snake case.
 
     The delimiter is whichever one splits that row best. Unlike `delimited`, it forgives BIRD's broken rows.
     """
-    text = files.read_text(path)
     best: list[list[str]] = []
     for delimiter in ",;\t|":
         try:

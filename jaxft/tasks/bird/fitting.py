@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxft.sql.schema import Table
 from jaxft.sql.values import Match
 from jaxft.tasks.base import Context
 from jaxft.tasks.bird.prompt import Detail, Style, Turns
 from jaxft.tasks.bird.question_files import Question
+from jaxft.tasks.lengths import shortened
 
 CountTokens = Callable[[Sequence[str]], list[int]]
 
@@ -162,8 +163,14 @@ class Prompter:
 
     def prompts(self, questions: Sequence[Question], matches: Sequence[Sequence[Match]]) -> list[Turns]:
         context = self.context
-        sizes = context.count_tokens([self._without_schema(question, ()) for question in questions])
-        answer_sizes = context.count_tokens([self._answer(question) for question in questions])
+
+        def count(texts: Iterable[str]) -> list[int]:
+            return context.count_tokens(
+                [shortened(text, context.max_length, context.tokenize) for text in texts]
+            )
+
+        sizes = count(self._without_schema(question, ()) for question in questions)
+        answer_sizes = count(map(self._answer, questions))
         prompts = []
         for question, found, size, answer_size in zip(questions, matches, sizes, answer_sizes, strict=True):
             budget = context.room - size - max(context.answer_room, answer_size) - _MARGIN

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -13,7 +14,8 @@ from pathlib import Path
 from jaxft.errors import UserError
 from jaxft.readers.tables import SUFFIXES as TABLE_SUFFIXES
 from jaxft.sql.addresses import Address
-from jaxft.system import cache, storage
+from jaxft.system import storage
+from jaxft.system.entries import cached_folder
 
 MAX_DEPTH = 4
 MAX_FOLDERS = 2000
@@ -93,6 +95,8 @@ def _folders(root: Path) -> Iterator[Path]:
                 names = sorted(entry.name for entry in entries if os.path.isdir(entry))
         except OSError:
             continue
+        if len(names) > MAX_FOLDERS // 2 and nested_database(folder, names[-1]):
+            continue  # A folder of databases, by whatever name.
         for name in names:
             if name.startswith(".") or name in _NOT_SEARCHED:
                 continue
@@ -162,7 +166,9 @@ DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", ".db3")
 
 def _files(folder: Path, suffixes: Collection[str]) -> list[Path]:
     try:
-        paths = sorted(folder.iterdir())
+        paths = [
+            folder / name for name in sorted(os.listdir(folder)) if name.lower().endswith(tuple(suffixes))
+        ]
     except OSError:
         return []
     # macOS and Excel leave "._NAME" and "~$NAME" beside a file.
@@ -187,8 +193,7 @@ class QuestionTable:
         if self.given:
             return self.given
         for folder in self.folders:
-            beside = _files(folder, DATABASE_SUFFIXES)
-            found = [path for path in beside if db_id in ("", path.stem, path.name)]
+            found = self._beside[folder].get(db_id, [])
             if len(found) > 1:
                 raise UserError(
                     f"{place}: the question could be about any of {_listed(found)} in {folder}. "
@@ -206,12 +211,47 @@ class QuestionTable:
             f"({', '.join(DATABASE_SUFFIXES)}) in {self.folders[0]}, or name another in tasks.bird.database."
         )
 
+    @functools.cached_property
+    def _beside(self) -> dict[Path, dict[str, list[Path]]]:
+        """The databases in each folder, by each `db_id` that names them."""
+        beside: dict[Path, dict[str, list[Path]]] = {folder: {} for folder in self.folders}
+        for folder, named in beside.items():
+            for path in _files(folder, DATABASE_SUFFIXES):
+                for db_id in ("", path.stem, path.name):
+                    named.setdefault(db_id, []).append(path)
+        return beside
+
+    def contents(self) -> list[Path]:
+        """The questions, and any database that they could name, with its descriptions."""
+        if isinstance(self.given, Path):
+            databases = [self.given]
+        else:
+            databases = [path for named in self._beside.values() for path in named.get("", [])]
+            for home in (folder / name for folder in self._beside for name in self._nests):
+                databases += filter(None, (nested_database(home, name) for name in _names_within(home)))
+        described = {path.parent / "database_description" for path in databases}
+        logs = filter(os.path.exists, (f"{path}-wal" for path in databases))
+        descriptions = [path for folder in sorted(described) for path in _files(folder, (".csv",))]
+        return [self.questions, *databases, *map(Path, logs), *descriptions]
+
+    @property
+    def _nests(self) -> tuple[str, ...]:
+        stem = self.questions.stem
+        return f"{stem}_databases", f"{stem}_database", *DATABASE_FOLDERS, "databases", ""
+
     def _nested(self, folder: Path, db_id: str) -> Path | None:
         """A database kept as the benchmarks keep theirs, since a user may name their question file."""
-        stem = self.questions.stem
-        names = (f"{stem}_databases", f"{stem}_database", *DATABASE_FOLDERS, "databases", "")
-        paths = (nested_database(folder / name, db_id) for name in names)
+        paths = (nested_database(folder / name, db_id) for name in self._nests)
         return next(filter(None, paths), None) if db_id else None
+
+
+def _names_within(folder: Path) -> list[str]:
+    """The names in a folder of databases, also where unpacking doubled it."""
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        for depth in range(MAX_DEPTH):
+            names += sorted(os.listdir(folder.joinpath(*[folder.name] * depth)))
+    return names
 
 
 def is_own(path: Path) -> bool:
@@ -259,10 +299,8 @@ def sample_folder() -> Path:
     """The embedded sample, which ships as SQL text, built into a folder with BIRD's layout."""
     paths = [*SOURCE.glob("*.sql"), SOURCE / "train.json", SOURCE / "dev.json"]
     texts = {path.name: path.read_text(encoding="utf-8") for path in paths}
-    folder = cache.cache_folder("bird/sample") / cache.digest(texts)
-    if folder.is_dir():
-        return folder
-    with storage.staged_folder(folder, replace=False) as staging:
+
+    def build(staging: Path) -> None:
         for split in ("train", "dev"):
             questions = texts[f"{split}.json"]
             storage.write_text(staging / split / f"{split}.json", questions)
@@ -271,4 +309,5 @@ def sample_folder() -> Path:
                 database.parent.mkdir(parents=True)
                 with contextlib.closing(sqlite3.connect(database)) as connection:
                     connection.executescript("PRAGMA synchronous = OFF;\n" + texts[f"{db_id}.sql"])
-    return folder
+
+    return cached_folder("bird/sample", texts, build)

@@ -25,6 +25,7 @@ class Prompting:
     example_values: int
     matched_values: int
     exclude_columns: Sequence[str]
+    encoding: str
 
     def prompts(self, questions: Sequence[Question], context: Context) -> list[Turns]:
         """For questions that are all about one database."""
@@ -39,7 +40,7 @@ class Prompting:
             style, detail = Compact(questions[0].db_id, self.evidence, engine.quote), Detail()
         tables = engine.schema(detail.values)
         if self.descriptions and isinstance(database, Path) and kind_of(database) == "sqlite":
-            tables = describe(tables, database, context.notes)
+            tables = describe(tables, database, context.notes, self.encoding)
         tables = hiding.without(self.exclude_columns, engine.quote, tables)
         matches: list[list[Match]] = [[] for _ in questions]
         if self.matched_values:

@@ -1,6 +1,7 @@
 """Question files and prediction files."""
 
 import dataclasses
+import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from jaxft.errors import UserError
 from jaxft.readers import files, tables
+from jaxft.readers.encodings import Decoding
 from jaxft.readers.json_records import read_json_records
 from jaxft.sql.addresses import Address
 from jaxft.system import storage
@@ -16,6 +18,7 @@ from jaxft.tasks import reasoning
 from jaxft.tasks.bird.layout import QuestionTable, Split
 
 SEPARATOR = "\t----- bird -----\t"
+_LARGE_FILE = 2**22
 
 Source = Split | QuestionTable
 
@@ -73,13 +76,13 @@ def _text(record: Mapping[str, Any], key: str, place: str, *, required: bool) ->
     return value
 
 
-def _benchmark_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _benchmark_records(path: Path, decoding: Decoding) -> Iterator[tuple[str, dict[str, Any]]]:
     # BIRD's newer files are JSON Lines, under either suffix.
-    is_lines = re.match(r'\s*\{.*"question"', next(files.read_lines(path, 2**20), ""))
-    records = (
-        [record for _, record in read_json_records(path, ["question"])] if is_lines else files.read_json(path)
-    )
-    if not isinstance(records, list) or not records:
+    is_lines = re.match(r'\s*\{.*"question"', next(files.read_lines(path, files.BLOCK, decoding), ""))
+    records: Iterable[Any]
+    if is_lines or path.stat().st_size > _LARGE_FILE:
+        records = (record for _, record in read_json_records(path, ["question"], decoding))
+    elif not isinstance(records := files.read_json(path, decoding), list) or not records:
         raise UserError(
             f"{path} holds {reprlib.repr(records)}. It must be a JSON list of one or more "
             "records, each with db_id, question and SQL."
@@ -94,20 +97,25 @@ def _benchmark_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield place, fields | ({"sql": record["SQL"]} if "SQL" in record else {})
 
 
-def _records(source: Source) -> list[tuple[str, dict[str, Any]]]:
+def _records(source: Source, decoding: Decoding) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(source, Split):
-        return [each for path in source.files for each in _benchmark_records(path)]
-    records = tables.read_records(source.questions, [name for names in _COLUMNS.values() for name in names])
-    if not records:
+        return (each for path in source.files for each in _benchmark_records(path, decoding))
+    records = tables.read_records(
+        source.questions, {name for names in _COLUMNS.values() for name in names}, decoding
+    )
+    if not (first := next(records, None)):
         raise UserError(f"{source.questions} holds no questions. Add rows with a question and its SQL.")
-    return records
+    return itertools.chain([first], records)
 
 
 def read_questions(source: Source, *, needs_sql: bool = True) -> list[Question]:
+    return list(stream_questions(source, Decoding(), needs_sql=needs_sql))
+
+
+def stream_questions(source: Source, decoding: Decoding, *, needs_sql: bool = True) -> Iterator[Question]:
     is_benchmark = isinstance(source, Split)
     databases: dict[str, Address] = {}
-    questions = []
-    for index, (place, record) in enumerate(_records(source)):
+    for index, (place, record) in enumerate(_records(source, decoding)):
         db_id = _text(record, "db_id", place, required=is_benchmark).strip()
         if db_id not in databases:
             databases[db_id] = source.database(db_id, place)
@@ -118,7 +126,7 @@ def read_questions(source: Source, *, needs_sql: bool = True) -> list[Question]:
                 )
         text = _text(record, "question", place, required=True).strip()
         sql = _text(record, "SQL", place, required=needs_sql)
-        question = Question(
+        yield Question(
             index=index,
             db_id=databases[db_id].stem,
             database=databases[db_id],
@@ -130,8 +138,6 @@ def read_questions(source: Source, *, needs_sql: bool = True) -> list[Question]:
             place=place,
             reasoning=_text(record, "reasoning", place, required=False).strip(),
         )
-        questions.append(question)
-    return questions
 
 
 def _lines(text: str) -> list[str]:

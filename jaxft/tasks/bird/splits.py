@@ -1,57 +1,78 @@
 """Which questions make the train, validation and test splits."""
 
+import array
+import collections
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxft.errors import UserError
+from jaxft.readers.encodings import Decoding
 from jaxft.sql.addresses import Address
 from jaxft.sql.engines import open_engine
 from jaxft.system import cache
+from jaxft.system.spool import Spool
 from jaxft.tasks.bird import layout, question_files
 from jaxft.tasks.bird.question_files import Question
 
 TABLE_HOLDOUT = 0.2
 _NAMED_MISTAKES = 5
+_CHECKED_AT_ONCE = 10_000
 
 
 def _wording(question: Question) -> str:
     return " ".join(re.findall(r"\w+", question.question.casefold()))
 
 
-def _draw(questions: Sequence[Question], share: float, purpose: str, *, spare: int = 0) -> set[int]:
-    """The indices of about `share` of the questions: at least one wording, and all but `spare` at most.
+def _hash(purpose: str, question: Question) -> int:
+    return int(cache.digest([purpose, _wording(question)])[:16], 16)
+
+
+def _draw(questions: Sequence[Question], share: float, purpose: str, *, spare: int = 0) -> bytearray:
+    """Flags on about `share` of the questions: at least one wording, and all but `spare` (0 or 1) at most.
 
     A hash of the wording decides, so duplicates stay together, the file's order does not count, and a
     smaller share is part of a larger one.
     """
-    groups: dict[str, list[int]] = {}
-    for question in questions:
-        groups.setdefault(cache.digest([purpose, _wording(question)]), []).append(question.index)
-    wanted = max(round(share * len(questions)), 1)
-    drawn: set[int] = set()
-    for key in sorted(groups)[: len(groups) - spare]:
-        if len(drawn) < wanted:
-            drawn.update(groups[key])
-    return drawn
+    keys = array.array("Q", (_hash(purpose, question) for question in questions))
+    if not keys:
+        return bytearray()
+    ordered = sorted(keys)
+    last = min(ordered[max(round(share * len(keys)), 1) - 1], ordered[-1] - spare)
+    return bytearray(key <= last for key in keys)
 
 
-def _broken(questions: Sequence[Question], notes: Counter[str], fate: str, *, name_some: bool) -> set[int]:
-    """The indices of those whose gold SQL does not compile, which are also counted."""
-    queries: dict[Address, set[str]] = {}
-    for question in questions:
-        queries.setdefault(question.database, set()).add(question.sql)
-    errors = {path: open_engine(path).broken_queries(group) for path, group in queries.items()}
-    broken = [question for question in questions if question.sql in errors[question.database]]
-    for number, question in enumerate(broken):
+def by_database(questions: Sequence[Question]) -> dict[Address, Sequence[int]]:
+    """The places of each one's questions."""
+    groups: dict[Address, Any] = collections.defaultdict(lambda: array.array("q"))
+    for place, question in enumerate(questions):
+        groups[question.database].append(place)
+    return groups
+
+
+def _broken(questions: Spool[Question], notes: Counter[str], fate: str, *, name_some: bool) -> set[int]:
+    """The places of those whose gold SQL does not compile, which are also counted."""
+    broken: dict[int, str] = {}
+    for database, places in by_database(questions).items():
+        for first in range(0, len(places), _CHECKED_AT_ONCE):
+            queries = {place: questions[place].sql for place in places[first : first + _CHECKED_AT_ONCE]}
+            errors = open_engine(database).broken_queries({*queries.values()})
+            broken |= {place: errors[sql] for place, sql in queries.items() if sql in errors}
+    for number, place in enumerate(sorted(broken)):
         if name_some and number < _NAMED_MISTAKES:
-            error = errors[question.database][question.sql]
-            notes[f"question {fate}: its gold SQL does not compile ({question.place}: {error})"] += 1
+            notes[
+                f"question {fate}: its gold SQL does not compile ({questions[place].place}: {broken[place]})"
+            ] += 1
         else:
             notes[f"questions {fate}: their gold SQL does not compile"] += 1
-    return {question.index for question in broken}
+    return {*broken}
+
+
+def _where(questions: Spool[Question], flags: Iterable[Any]) -> Spool[Question]:
+    return questions.select(place for place, flag in enumerate(flags) if flag)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,34 +84,52 @@ class Splits:
     holdout_databases: int
     train_fraction: float
     database: Address | None = None
+    encoding: str = ""
 
     def _is_own(self, path: Path) -> bool:
         return bool(self.database) or layout.is_own(path)
 
-    def questions(self, split: str, notes: Counter[str]) -> list[Question]:
+    def questions(self, split: str, notes: Counter[str]) -> Spool[Question]:
         holds_out = self.holdout_databases or self._held_share()
         if split == "train":
             questions = self._from_train(notes, held_out=False)
             if self.validation and not holds_out and self._is_own(self.root):
-                asked = set(map(_wording, self._dev()))
-                if seen := sum(_wording(question) in asked for question in questions):
+                asked = {_hash("", question) for question in self._read(self._dev(), Counter())}
+                if seen := sum(_hash("", question) in asked for question in questions):
                     notes["train questions are also in validation_path, which flatters its scores"] += seen
-            drawn = _draw(questions, self.train_fraction, "train_fraction")
-            return [question for question in questions if question.index in drawn]
+            if self.train_fraction == 1:
+                return questions
+            return _where(questions, _draw(questions, self.train_fraction, "train_fraction"))
         if split == "validation" and holds_out:
             return self._from_train(notes, held_out=True)
-        if split == "validation":
-            questions = self._dev()
-            if self.validation and self._is_own(self.validation):
-                _broken(questions, notes, "bound to score 0", name_some=True)
-            return questions
+        source = self._source_of(split)
+        questions = self._read(source, notes, needs_sql=split == "validation" or self._tests_on_dev())
+        if split == "validation" and self.validation and self._is_own(self.validation):
+            _broken(questions, notes, "bound to score 0", name_some=True)
+        return questions
+
+    def files(self, split: str) -> list[Path]:
+        """All that the split's questions and prompts are made from."""
+        sources = [self._source_of(split), self._dev() if split == "train" and self.validation else None]
+        return [path for source in sources if source for path in source.contents()]
+
+    def _source_of(self, split: str) -> question_files.Source | None:
+        if split == "train" or (split == "validation" and (self.holdout_databases or self._held_share())):
+            return self._source(self.root, "train")
+        if split == "validation" or self._tests_on_dev():
+            return self._dev()
         if self.test:
-            source = self._source(self.test, "test", "dev", "minidev")
-            return question_files.read_questions(source, needs_sql=False)
-        if holds_out and (questions := self._dev()):
-            return questions
-        found = None if self._is_own(self.root) else layout.find_split(self.root, "test")
-        return question_files.read_questions(found, needs_sql=False) if found else []
+            return self._source(self.test, "test", "dev", "minidev")
+        return None if self._is_own(self.root) else layout.find_split(self.root, "test")
+
+    def _tests_on_dev(self) -> bool:
+        return bool(not self.test and (self.holdout_databases or self._held_share()) and self._dev())
+
+    def _read(
+        self, source: question_files.Source | None, notes: Counter[str], *, needs_sql: bool = True
+    ) -> Spool[Question]:
+        decoding = Decoding(self.encoding, notes)
+        return Spool(question_files.stream_questions(source, decoding, needs_sql=needs_sql) if source else ())
 
     def _held_share(self) -> float:
         if self.holdout is not None:
@@ -106,35 +145,37 @@ class Splits:
             layout.find_table(path, others=others, home=self.root), given=self.database
         )
 
-    def _dev(self) -> list[Question]:
+    def _dev(self) -> question_files.Source | None:
         if self.validation:
-            return question_files.read_questions(self._source(self.validation, "dev", "minidev"))
+            return self._source(self.validation, "dev", "minidev")
         if self._is_own(self.root):
-            return []
+            return None
         split = layout.require_split(self.root, "dev", "minidev", "train", "test")
-        return question_files.read_questions(split) if split.name in ("dev", "minidev") else []
+        return split if split.name in ("dev", "minidev") else None
 
-    def _held_out(self, questions: Sequence[Question], file: Path) -> set[int]:
+    def _held_out(self, questions: Sequence[Question], file: Path) -> bytearray:
         if share := self._held_share():
-            if held := _draw(questions, share, "holdout", spare=1):
+            if any(held := _draw(questions, share, "holdout", spare=1)):
                 return held
             raise UserError(
                 f"{file} holds only one distinct question, so none can be held out to validate on. "
                 "Add questions, or set holdout to 0."
             )
+        if not self.holdout_databases:
+            return bytearray(len(questions))
         names = sorted({question.db_id for question in questions}, key=cache.digest)
         if self.holdout_databases >= len(names):
             raise UserError(
                 f"holdout_databases is {self.holdout_databases}, which leaves none of the {len(names)} "
                 f"databases of {file} to train on. Use at most {len(names) - 1}."
             )
-        return {each.index for each in questions if each.db_id in names[: self.holdout_databases]}
+        held_names = {*names[: self.holdout_databases]}
+        return bytearray(question.db_id in held_names for question in questions)
 
-    def _from_train(self, notes: Counter[str], *, held_out: bool) -> list[Question]:
+    def _from_train(self, notes: Counter[str], *, held_out: bool) -> Spool[Question]:
         source = self._source(self.root, "train")
-        questions = question_files.read_questions(source)
-        held = self._held_out(questions, source.questions)
-        chosen = [question for question in questions if (question.index in held) == held_out]
+        questions = self._read(source, Counter() if held_out else notes)
+        chosen = _where(questions, (flag == held_out for flag in self._held_out(questions, source.questions)))
         # Users can mend their own table, whereas a benchmark's mistakes are known and many.
         broken = _broken(chosen, notes, "dropped", name_some=isinstance(source, layout.QuestionTable))
-        return [question for question in chosen if question.index not in broken]
+        return _where(chosen, (place not in broken for place in range(len(chosen))))

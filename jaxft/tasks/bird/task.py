@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from jaxft.errors import UserError
+from jaxft.readers.encodings import check_encoding
 from jaxft.sql import addresses, hiding
 from jaxft.sql.addresses import Address
 from jaxft.sql.engine import Limits
@@ -16,13 +17,15 @@ from jaxft.sql.execution import QueryResult
 from jaxft.sql.schema import SCANNED_ROWS
 from jaxft.system import cache
 from jaxft.tasks.base import Context, Example, ReportLayout, Rules, Score, Task
+from jaxft.tasks.batches import Batch, Batches, RunAll, run_here
 from jaxft.tasks.bird import layout, metrics, prompt, question_files, scoring
 from jaxft.tasks.bird.answers import SqlRules, in_form, query_in
 from jaxft.tasks.bird.layout import sample_folder
 from jaxft.tasks.bird.metrics import DIFFICULTIES
 from jaxft.tasks.bird.prompting import Prompting
-from jaxft.tasks.bird.splits import Splits
+from jaxft.tasks.bird.splits import Splits, by_database
 
+_QUESTIONS_AT_ONCE = 2048
 _VALUES_NOTICE = (
     "Cell values from your database go into the prompts, and so can end up in the weights.\n"
     "To leave some out, set exclude_columns; for all, example_values=0 and matched_values=0."
@@ -85,6 +88,8 @@ class BirdTask(Task):
     """Also score the speed of correct queries, by running each 100 times."""
     timeout: float = 30.0
     """Seconds that the gold query and the prediction may take together."""
+    encoding: str = ""
+    """Of files that are not Unicode, such as `cp1251`. Empty: guessed, and shown."""
 
     metrics: ClassVar[tuple[str, ...]] = metrics.METRICS
     report_layout = ReportLayout(
@@ -92,6 +97,7 @@ class BirdTask(Task):
     )
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         for name in ("path", "validation_path", "test_path"):
             if getattr(self, name).startswith("postgres") and addresses.is_remote(getattr(self, name)):
                 raise UserError(f"{name} is for the questions. Give the server's URL as database.")
@@ -150,14 +156,40 @@ class BirdTask(Task):
         return prompt.instruction(dialect) if self.prompt == "create_table" and not self.template else ""
 
     def fingerprint(self, split: str) -> Any:
-        """Only for a benchmark's train split, whose prompts take seconds to write."""
+        """Only for a benchmark's train split. A subclass may depend on more than the files."""
         root = _path(self.path)
-        if split != "train" or not root or self.database or layout.is_own(root) or type(self) is not BirdTask:
+        is_benchmark = root and not self.database and not layout.is_own(root)
+        return self.batches_key(split) if split == "train" and is_benchmark else None
+
+    def batches_key(self, split: str) -> Any:
+        """None for a server, since nothing says when its contents change."""
+        if type(self) is not BirdTask or not self.path or not isinstance(self._database, Path | None):
             return None
-        return [cache.file_stamp(path) for path in layout.require_split(root, split).contents()]
+        if self._database:
+            open_engine(self._database)  # Says so if it is missing.
+        return cache.digest([cache.file_stamp(path) for path in self._splits.files(split)])
 
     def examples(self, split: str, context: Context) -> Iterator[Example]:
-        splits = Splits(
+        yield from self.batches(split, context, run_here).examples(context)
+
+    def batches(self, split: str, context: Context, run: RunAll) -> Batches:
+        questions = self._splits.questions(split, context.notes)
+        groups = by_database(questions)
+        if groups and (split == "train" or self.database) and (problem := self._check_databases([*groups])):
+            raise UserError(problem)
+        parts = (
+            list(places[first : first + _QUESTIONS_AT_ONCE])
+            for places in groups.values()
+            for first in range(0, len(places), _QUESTIONS_AT_ONCE)
+        )
+        each = (
+            Batch(part, functools.partial(self._examples, list(questions.select(part)))) for part in parts
+        )
+        return Batches(len(questions), each, are_in_order=False)
+
+    @property
+    def _splits(self) -> Splits:
+        return Splits(
             root=_path(self.path) or sample_folder(),
             validation=_path(self.validation_path),
             test=_path(self.test_path),
@@ -165,14 +197,8 @@ class BirdTask(Task):
             holdout_databases=self.holdout_databases,
             train_fraction=self.train_fraction,
             database=self._database,
+            encoding=self.encoding,
         )
-        groups: dict[Address, list[question_files.Question]] = {}
-        for question in splits.questions(split, context.notes):
-            groups.setdefault(question.database, []).append(question)
-        if groups and (split == "train" or self.database) and (problem := self._check_databases([*groups])):
-            raise UserError(problem)
-        examples = [example for group in groups.values() for example in self._examples(group, context)]
-        yield from sorted(examples, key=lambda example: example.info["index"])
 
     @functools.cached_property
     def _checked(self) -> set[Address]:
@@ -184,7 +210,8 @@ class BirdTask(Task):
         for database, engine in zip(databases, map(open_engine, databases), strict=True):
             if database not in self._checked and (warning := engine.warning()):
                 _warn(warning)
-            self._checked.add(database)
+            if not isinstance(database, Path):
+                self._checked.add(database)
             unused &= hiding.unused([*unused], engine.quote, engine.schema(0)) if unused else set()
         return (
             f"exclude_columns has {min(unused)}, which matches no column. Write TABLE.COLUMN."

@@ -34,6 +34,6 @@ def sample_file() -> Path:
             lines.append(f"The {ship} came in with {in_port[ship]}.")
     text = "\n".join(lines).strip() + "\n"
     path = cache.cache_folder("samples") / f"harbour-log-{cache.digest(text)}.txt"
-    if not path.exists():
+    if not path.exists() or path.read_bytes() != text.encode():
         storage.write_text(path, text)
     return path

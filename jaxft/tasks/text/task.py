@@ -1,6 +1,7 @@
 """The text task: next-token prediction on raw text, or on token ids with transformers' conventions."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxft.errors import UserError
 from jaxft.readers import files, tables
+from jaxft.readers.encodings import Decoding, check_encoding
 from jaxft.readers.sources import Reader, Source
 from jaxft.tasks.base import Context, Task, Tokens
 from jaxft.tasks.text.sample import sample_file
@@ -28,8 +30,11 @@ class TextTask(Task):
     holdout: float = 0.0
     prompt_len: int | None = None
     completion_len: int | None = None
+    encoding: str = ""
+    """Of files that are not Unicode, such as `cp1251`. Empty: guessed, and shown."""
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         if (self.prompt_len is None) != (self.completion_len is None):
             raise UserError("Set both of the text task's prompt_len and completion_len, or neither.")
         if self.completion_len is not None and not (0 < self.completion_len <= self._cut_length > 1):
@@ -62,7 +67,7 @@ class TextTask(Task):
             )
         if source is None:
             return
-        for blocks in _documents(source.text_files, share):
+        for blocks in _documents(source.text_files, share, Decoding(self.encoding, context.notes)):
             for piece in _pieces(
                 _tokenized(blocks, context), self._cut_length or context.max_length, context
             ):
@@ -87,6 +92,7 @@ class TextTask(Task):
                     context.notes[f"split: longer than model.max_length={context.max_length}"] += 1
                 for piece in pieces[: 1 if self._cut_length else None]:
                     yield from self._cut(piece, context, continues=len(pieces) > 1)
+        context.notes.update(source.notes)
 
     @property
     def _cut_length(self) -> int:
@@ -109,7 +115,11 @@ class TextTask(Task):
     def _open(self, split: str) -> tuple[Source | None, tuple[float, float]]:
         """The source of a split, and from which share of it to which."""
         reader = Reader(
-            _SUFFIXES, (files.snake_case(self.column), "input_ids"), self.subset, self.validation_path
+            _SUFFIXES,
+            (files.snake_case(self.column), "input_ids"),
+            self.subset,
+            self.validation_path,
+            self.encoding,
         )
         if split == "validation" and self.validation_path:
             return reader.open("validation_path", self.validation_path, None), (0, 1)
@@ -120,16 +130,19 @@ class TextTask(Task):
         return reader.open("path", self.path or str(sample_file()), split), share
 
 
-def _documents(paths: Iterable[Path], share: tuple[float, float]) -> Iterator[Iterator[str]]:
+def _documents(
+    paths: Iterable[Path], share: tuple[float, float], decoding: Decoding
+) -> Iterator[Iterator[str]]:
     """Each file's text in blocks, within a share of all their characters. Shares meet at a line's start."""
-    total = sum(len(line) for path in paths for line in _lines(path)) if share != (0, 1) else None
+    lines = functools.partial(files.read_lines, longest=_CHARACTERS_AT_ONCE, decoding=decoding)
+    total = sum(len(line) for path in paths for line in lines(path)) if share != (0, 1) else None
     position = 0
 
     def blocks(path: Path) -> Iterator[str]:
         nonlocal position
         block: list[str] = []
         size = 0
-        for line in _lines(path):
+        for line in lines(path):
             if total is None or share[0] * total <= position < share[1] * total:
                 if size > _CHARACTERS_AT_ONCE:
                     yield "".join(block)
@@ -153,10 +166,6 @@ def _tokenized(blocks: Iterable[str], context: Context) -> Iterator[list[int]]:
         lead, joined = context.tokenize([before, before + text])
         yield joined[len(lead) :] if joined[: len(lead)] == lead else context.tokenize([text])[0]
         before = text[-32:]
-
-
-def _lines(path: Path) -> Iterator[str]:
-    return files.read_lines(path, _CHARACTERS_AT_ONCE)
 
 
 def _pieces(blocks: Iterable[list[int]], length: int, context: Context) -> Iterator[Tokens]:

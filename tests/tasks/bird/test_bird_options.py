@@ -60,7 +60,7 @@ def test_matched_values_are_limited_and_leave_the_shared_schema_alone(database):
 def test_the_index_is_reused_until_it_is_damaged_or_the_database_changes(database, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFT_CACHE", str(tmp_path / "cache"))
     assert matched(database, "Lima or Quito?") == ["customer.city = 'Lima'"]
-    (index,) = cache.cache_folder("bird/values").glob("*/*")
+    (index,) = cache.cache_folder("bird/values").glob("*/*.sqlite")
     with monkeypatch.context() as patch:
         patch.delattr(values, "_build")
         assert matched(database, "Oslo?") == ["customer.city = 'Oslo'"]

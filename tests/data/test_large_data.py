@@ -1,0 +1,112 @@
+"""Streaming, workers and windows, at thresholds lowered so that a few records reach them."""
+
+import json
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+import runs
+import tiny
+from bird_folders import make_context, make_database
+from saved_files import save
+from sequences import random_ids, sequence
+
+from jaxft.data import stored_examples, windows
+from jaxft.data.pack import used_tokens
+from jaxft.data.rows import Packing, Planner
+from jaxft.readers import tables
+from jaxft.system import spool, workers
+from jaxft.tasks.bird import BirdTask
+from jaxft.tasks.sft import SftTask
+
+RECORDS = [{"prompt": f"Is {n} odd?" * (1 + n % 30), "completion": str(n % 2) * (n % 50)} for n in range(700)]
+
+
+def databases(folder, count):
+    records = [
+        {"db_id": f"d{n % count}", "question": f"{n}?", "sql": f"SELECT {n}"} for n in range(3 * count)
+    ]
+    for number in range(count):
+        make_database(folder / f"d{number}.sqlite", f"CREATE TABLE t{number} (a);")
+    return str(save(folder / "questions.jsonl", records))
+
+
+def contents(split):
+    sequences = [(ids.tolist(), trained.tolist()) for ids, trained in split.corpus()]
+    return sequences, split.digest, split.notes, [(each.messages, each.info) for each in split.conversations]
+
+
+@pytest.mark.parametrize("kind", [SftTask, BirdTask])
+def test_workers_give_what_a_tasks_own_examples_do_and_a_warm_start_reads_nothing(
+    llama, tmp_path, monkeypatch, kind
+):
+    path = str(save(tmp_path / "a.jsonl", RECORDS)) if kind is SftTask else databases(tmp_path, 9)
+    encoder = tiny.make_job(llama, model__max_length=256 if kind is SftTask else 1024).encoder
+
+    def read(task):
+        return [contents(encoder.split(task, name, max_new_tokens=8)) for name in ("train", "validation")]
+
+    expected = read(type("Own", (kind,), {})(path=path))
+    monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(spool, "_IN_MEMORY", 100)
+    monkeypatch.setattr(stored_examples, "_FEW", 0)
+    cold = read(kind(path=path))
+    assert (cold[0][:3], cold[1]) == (expected[0][:3], expected[1]) and len(cold[1][3]) > 4
+    monkeypatch.delattr(tables, "stream_records")
+    assert read(kind(path=path)) == cold
+
+
+def test_a_folder_of_databases_is_listed_no_more_often_for_more_of_them(tmp_path, monkeypatch):
+    listings, listdir = Counter(), os.listdir
+    for count in (3, 30):
+        (tmp_path / str(count)).mkdir()
+        task = BirdTask(path=databases(tmp_path / str(count), count), holdout=0, descriptions=False)
+        monkeypatch.setattr(
+            os, "listdir", lambda path, count=count: listings.update([count]) or listdir(path)
+        )
+        assert len(list(task.examples("train", make_context()))) == 3 * count
+    assert 0 < listings[30] == listings[3]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_windows_hold_each_example_once_and_share_about_as_much_as_a_whole_plan(monkeypatch, seed):
+    monkeypatch.setattr(windows, "WINDOW", 256)
+    owners = np.random.default_rng(0).integers(20, size=2000)
+    sequences = [
+        sequence(random_ids(60, owner) + random_ids(6, 99 + n), 61) for n, owner in enumerate(owners)
+    ]
+    packing, groups = Packing(256, 4), np.split(np.arange(2000), [1500])
+
+    def plan(epoch, key):
+        return windows.plan_in_windows(sequences, ["test", key], groups, packing, seed, epoch)
+
+    rows = plan(0, "first")
+    held = [[index for tree in row for index in tree] for row in rows]
+    assert sorted(np.concatenate(held)) == list(range(2000))
+    assert all((min(row) < 1500) == (max(row) < 1500) for row in held)
+    tokens = [used_tokens(sequences, row) for row in rows]
+    assert max(tokens) <= 256 and rows.token_counts == (sum(tokens), 2000 * 66)
+    assert list(plan(0, "again")) == list(rows)
+    assert (list(plan(1, "first")) == list(rows)) == (seed is None)
+    if seed is not None:
+        whole = Planner(sequences, packing).shuffled(np.random.default_rng(0))
+        assert len(rows) < 1.15 * len(whole)
+
+
+def test_a_run_over_windows_resumes_exactly_and_an_earlier_run_keeps_its_rows(
+    config, unbroken, copy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(windows, "LARGE", 4)
+    monkeypatch.setattr(windows, "WINDOW", 5)
+    keys = runs.LONG | {"checkpoint__keep_latest": 12, "train__steps": 6}
+    first = runs.train(config, tmp_path / "first", **keys)
+    log = runs.log(first)
+    assert log[1]["train/loss"] != runs.log(unbroken)[1]["train/loss"]
+    monkeypatch.setenv("JAXFT_CACHE", str(tmp_path / "cache"))
+    assert runs.log(runs.train(config, first, checkpoint__resume_from=2, **keys)) == log
+
+    record = json.loads((copy / "config.json").read_text())["run"]
+    runs.edit_json(copy / "config.json", run={name: record[name] for name in record.keys() - {"data_rules"}})
+    assert runs.log(runs.train(config, copy, checkpoint__resume_from=11, **runs.LONG)) == runs.log(unbroken)

@@ -1,0 +1,62 @@
+"""Whichever file of the cache is damaged, the result is that of a sound cache."""
+
+import dataclasses
+
+import pytest
+import tiny
+from saved_files import chat, save
+
+from jaxft.commands import data_setup
+from jaxft.data import windows
+from jaxft.tasks.bird import BirdTask
+from jaxft.tasks.sft import SftTask
+from jaxft.tasks.text import TextTask
+
+PAIRS = [{"prompt": f"Q: {n}?", "chosen": f"{n}.", "rejected": "No."} for n in range(9)]
+CHATS = [{"messages": chat(("user", f"Q: {n}?"), ("assistant", f"{n}."))} for n in range(9)]
+DAMAGE = {
+    "a flipped bit": lambda path, data: path.write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]),
+    "cut short": lambda path, data: path.write_bytes(data[: len(data) // 2]),
+    "missing": lambda path, data: path.unlink(),
+}
+JOBS = {
+    "chats": lambda folder: (SftTask(path=str(save(folder / "a.jsonl", CHATS))), {}),
+    "marked": lambda folder: (
+        SftTask(path=str(save(folder / "a.jsonl", CHATS))),
+        {"adapter__starts_at": "Q:"},
+    ),
+    "pairs": lambda folder: (SftTask(path=str(save(folder / "a.jsonl", PAIRS))), {"train__objective": "dpo"}),
+    "text": lambda folder: (TextTask(), {}),
+    "questions": lambda folder: (
+        BirdTask(matched_values=2, train_fraction=0.02),
+        {"model__max_length": 2048},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_damage_is_noticed_and_mended(llama, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("JAXFT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(windows, "LARGE", 4)
+    task, keys = JOBS[name](tmp_path)
+    job = tiny.make_job(llama, evaluation__max_new_tokens=8, data__max_examples_per_tree=4, **keys)
+    config = dataclasses.replace(job.config, tasks={"task": task})
+
+    def read():
+        (train,) = data_setup.read_splits(config, job.base, "train", marker=job.adapted.adapter.marker)
+        stream, split = data_setup.plan_stream(config, job.adapted, train), train["task"][1]
+        sequences = [(ids.tolist(), trained.tolist()) for ids, trained in split.corpus()]
+        return (
+            sequences,
+            list(stream.epochs[0]),
+            split.digest,
+            [each.messages for each in split.conversations],
+        )
+
+    expected = read()
+    files = {path.name: path for path in sorted((tmp_path / "cache").rglob("*")) if path.is_file()}
+    assert {"ids.bin", "order"} <= files.keys()
+    for number, path in enumerate(files.values()):
+        if len(data := path.read_bytes() if path.exists() else b"") > 1:
+            [*DAMAGE.values()][0 if path.suffix == ".bin" else number % 3](path, data)
+            assert read() == expected, path
