@@ -107,7 +107,7 @@ def make_phase(
     rollouts = GrpoStep(
         objective=sizes.objective,
         stream=stream,
-        examples=[(task, example) for task, split in train.values() for example in split.conversations],
+        examples=[(task, split.conversations) for task, split in train.values()],
         generator=generator,
         read=adapted.base.example_encoder.chat.answer_text,
         shape=shape,

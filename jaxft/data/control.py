@@ -12,19 +12,20 @@ ESCAPED = "with the text of a control token, which is kept as text"
 _BREAK = "\u200b"
 # Data is written with these on purpose, and they end no turn.
 _TAGS = re.compile(r"</?(think|tool\w*)>")
+_BARRED = re.compile(r"<[|\uff5c].+>")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
 
 
 class ControlTokens:
-    """The tokenizer's BOS, EOS and padding, and those of its special tokens that the template writes."""
+    """The tokenizer's BOS, EOS and padding, and those of its added tokens that the template writes."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:
-        special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        texts = {
-            tokenizer.bos_token,
-            tokenizer.eos_token,
-            tokenizer.pad_token,
-            *filter(template.__contains__, special),
-        }
+        # Some templates put such a token together from a role's name, and some tokenizers add it as a word.
+        written = template + "".join(f"<|{role}|>" for role in _ROLES if "<|" in template)
+        added = tokenizer.added_tokens_decoder.values()
+        marks = (token.content for token in added if token.special or _BARRED.fullmatch(token.content))
+        texts = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
+        texts.update(text for text in marks if text in written)
         kept = sorted(text for text in texts if text and len(text.strip()) > 1 and not _TAGS.fullmatch(text))
         self._pattern, self._broken = (
             re.compile(

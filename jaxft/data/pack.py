@@ -28,7 +28,7 @@ def target_length(sequences: Sequence[TokenSequence], rows: Iterable[Row], packi
     """The length of a batch's list of targets: a whole row's, unless the model's work grows with it."""
     if not packing.trims_targets:
         return packing.row_length
-    count = functools.cache(lambda index: int(sequences[index].trained.sum()))
+    count = functools.lru_cache(2**16)(lambda index: int(sequences[index].trained.sum()))
     most = max((sum(count(index) for tree in row for index in tree) for row in rows), default=1)
     return most + -most % 32
 

@@ -17,6 +17,7 @@ from jaxft.readers import files
 from jaxft.readers.encodings import Decoding
 
 _HEADER_LINES = 50
+_LONGEST_ROW = 2**26
 _MOST_CELLS = 2**14  # In a row, as in Excel
 
 
@@ -34,7 +35,7 @@ class _Header(NamedTuple):
 
 def read_delimited(path: Path, headings: Collection[str], decoding: Decoding) -> Iterator[files.Record]:
     """The rows under the header, keyed by its cells as they are written."""
-    window = files.Window(path, decoding)
+    window = files.Window(path, decoding, _LONGEST_ROW)
     header = _find_header(path, window.text, headings)
     names = [cell.text.strip() for cell in header.cells]
     while not names[-1]:
@@ -95,8 +96,9 @@ def _next_row(place: str, window: files.Window, delimiter: str, columns: int) ->
 def _refuse_two_readings(place: str, row: str, around: str, cells: int) -> None:
     """Many programs write TSV with no quoting. Then each line is a row, and a quote in it is text."""
     own = row.removesuffix("\n").split("\n")
-    others = (line[0] for line in re.finditer(r".*\t.*", around))
-    if all(line.count("\t") == cells - 1 for line in itertools.chain(own, others)):
+    others = (line[0] for line in re.finditer(r"(?m)^.+\n", around) if line[0].strip())
+    in_table = itertools.dropwhile(lambda line: "\t" not in line, others)
+    if all(line.count("\t") == cells - 1 for line in itertools.chain(own, in_table)):
         raise UserError(
             f"{place} starts {len(own)} lines that are one row if their quotes enclose a cell, and "
             f"{len(own)} rows if the quotes are text. Save the table as CSV or JSON Lines."

@@ -5,14 +5,12 @@ import dataclasses
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxft.errors import UserError, warn_plainly
 
 _WESTERN, _WITH_WESTERN = "cp1252", "jaxft_cp1252"
 _GUESSES = (_WESTERN, "cp1250", "cp1251", "mac-roman", "gb18030", "big5", "cp932", "cp949")
-# A few letters fit several encodings about as well, and then the commonest is meant.
-_NEARLY_AS_LIKELY = 0.7
 _SAMPLE_BYTES = 2**17
 
 
@@ -47,56 +45,61 @@ class Decoding:
     def of(self, path: Path) -> tuple[str, str]:
         """The codec for a file, and its handler of errors."""
         with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        if "8" not in encoding or not (found := _first_foreign(path)):
-            return encoding, "strict"
-        if self.encoding and codecs.lookup(self.encoding).name not in (_WESTERN, "utf-8"):
-            return self.encoding, "strict"
-        (number, sample), assumed = found, _WESTERN
-        if not self.encoding and encoding != "utf-8-sig":
-            assumed = _guess(sample)
-        codec = ("utf-8", _WITH_WESTERN) if assumed == _WESTERN else (assumed, "strict")
+            marked = json.detect_encoding(file.read(4))
+        if "8" not in marked or not (foreign := _first_foreign(path)):
+            return marked, "strict"
+        encoding = self.encoding or _guess(foreign)
+        is_mixed = codecs.lookup(encoding).name in (_WESTERN, "utf-8")
+        codec = ("utf-8", _WITH_WESTERN) if is_mixed else (encoding, "strict")
         if not self.encoding:
-            line = sample.splitlines()[0]
-            start = max(next(n for n, byte in enumerate(line + b"\x80") if byte > 127) - 40, 0)
-            shown = line[start : start + 120].decode(
-                codec[0], _WITH_WESTERN if assumed == _WESTERN else "replace"
-            )
-            note = f"file is not Unicode, and was read as {assumed}: {path}, line {number} has {shown!r}."
+            line = foreign.sample.splitlines()[0].decode(codec[0], _WITH_WESTERN)
+            start = max(next((n for n, letter in enumerate(line) if letter > "\x7f"), 0) - 40, 0)
+            note = f"file is not Unicode, and was read as {encoding}: {path}, line {foreign.line} has "
+            note += f"{line[start : start + 100]!r}. If that is wrong,"
             if self.notes is None:
-                warn_plainly(f"A {note} If that is wrong, save it as UTF-8.")
+                warn_plainly(f"A {note} save it as UTF-8.")
             else:
-                self.notes[f"{note} If that is wrong, set the task's encoding"] = 1
+                self.notes[f"{note} set the task's encoding"] = 1
         return codec
 
 
-def _first_foreign(path: Path) -> tuple[int, bytes] | None:
-    """The number of the first line that is not UTF-8, and the bytes from there on."""
-    decoder, lines = codecs.getincrementaldecoder("utf-8")(), 1
+class _Foreign(NamedTuple):
+    """The first line that is not UTF-8."""
+
+    line: int
+    sample: bytes
+    """From its start on."""
+    unicode_before: int
+    """How many bytes before it continue a character in UTF-8."""
+
+
+def _first_foreign(path: Path) -> _Foreign | None:
+    decoder, lines, continuing = codecs.getincrementaldecoder("utf-8")(), 1, 0
     with path.open("rb") as file:
         while True:
             block = file.read(_SAMPLE_BYTES)
             try:
-                decoder.decode(block, final=not block)
+                continuing += len(block) - len(decoder.decode(block, final=not block))
             except UnicodeDecodeError as error:
                 before, data = error.object[: error.start], error.object + file.read(_SAMPLE_BYTES)
                 start = max(before.rfind(b"\n") + 1, before.rfind(b"\r") + 1)
-                sample = data[start : error.start + _SAMPLE_BYTES]
-                return lines + before.count(b"\n"), sample.rpartition(b"\n")[0] or sample
+                continuing += start - len(before[:start].decode())
+                return _Foreign(lines + before.count(b"\n"), data[start:], continuing)
             if not block:
                 return None
             lines += block.count(b"\n")
 
 
-def _guess(sample: bytes) -> str:
-    text = sample.decode(errors="surrogateescape")
-    strays = sum("\udc80" <= letter <= "\udcff" for letter in text)
-    if 2 * strays <= sum(letter > "\x7f" for letter in text):  # It is UTF-8 with some stray bytes.
-        return _WESTERN
+def _guess(foreign: _Foreign) -> str:
+    """Where the evidence is slight, as with a few signs or with stray bytes in UTF-8, cp1252 is meant."""
     import chardet  # Here, since `jaxft score` needs only the standard library.
 
+    sample = foreign.sample.rpartition(b"\n")[0] or foreign.sample
+    text = sample.decode(errors="ignore")
+    strays, continuing = len(sample) - len(text.encode()), len(text.encode()) - len(text)
+    if strays <= foreign.unicode_before + continuing or len({byte for byte in sample if byte > 127}) < 4:
+        return _WESTERN
     found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_GUESSES, compat_names=False)
-    likely = [
-        each["encoding"] for each in found if each["confidence"] >= _NEARLY_AS_LIKELY * found[0]["confidence"]
-    ]
-    return _WESTERN if _WESTERN in likely or likely[0] not in _GUESSES else likely[0]
+    scores = {each["encoding"]: each["confidence"] for each in found}
+    scores[_WESTERN] = 1.5 * scores.get(_WESTERN, 0) + 0.02
+    return max(_GUESSES, key=lambda encoding: scores.get(encoding, 0))

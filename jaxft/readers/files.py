@@ -16,8 +16,6 @@ from jaxft.readers.encodings import Decoding
 Record = tuple[str, Any]
 """A record's place in its file, for messages, and its value."""
 
-LONGEST_RECORD = 2**26
-"""In characters of the file, with all quotes and escapes. No more than this is read of a longer one."""
 BLOCK = 2**20
 _GUESSING = Decoding()
 
@@ -63,8 +61,9 @@ def read_whole(path: Path) -> str:
 class Window:
     """A stretch of what `read_lines` gives, for formats whose records can span lines."""
 
-    def __init__(self, path: Path, decoding: Decoding) -> None:
-        self.path, self._lines = path, read_lines(path, BLOCK, decoding)
+    def __init__(self, path: Path, decoding: Decoding, longest: int) -> None:
+        """No more than `longest` characters are read of a record, with all its quotes and escapes."""
+        self.path, self._lines, self._longest = path, read_lines(path, BLOCK, decoding), longest
         self.text, self.position, self.line, self.is_last = "", 0, 1, False
         self.extend()
 
@@ -77,9 +76,9 @@ class Window:
         if self.is_last:
             return False
         parts = [self.text[self.position :]]
-        if (size := len(parts[0])) >= LONGEST_RECORD:
-            raise too_long(f"{self.path}, line {self.line}")
-        wanted = min(size + max(size, BLOCK), LONGEST_RECORD)
+        if (size := len(parts[0])) >= self._longest:
+            raise too_long(f"{self.path}, line {self.line}", self._longest)
+        wanted = min(size + max(size, BLOCK), self._longest)
         while size < wanted and not self.is_last:
             parts.append(next(self._lines, ""))
             size, self.is_last = size + len(parts[-1]), not parts[-1]
@@ -87,9 +86,9 @@ class Window:
         return True
 
 
-def too_long(place: str) -> UserError:
+def too_long(place: str, longest: int) -> UserError:
     return UserError(
-        f"{place} starts a record that is longer than {LONGEST_RECORD:,} characters. Split or remove it, or "
+        f"{place} starts a record that is longer than {longest:,} characters. Split or remove it, or "
         "close a quote that was left open."
     )
 

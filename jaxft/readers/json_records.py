@@ -11,8 +11,9 @@ from jaxft.errors import UserError
 from jaxft.readers import files
 from jaxft.readers.encodings import Decoding
 
+_LONGEST_RECORD = 2**28  # Escapes can make a character 12 times as long.
 # What a decoded value costs, however short its text. Lists count for more: they slow Python's collector.
-_MOST_BYTES, _BYTES = 2**29, {"[": 400, "{": 400, ".": 400, "e": 400, "E": 400, ",": 40}
+_MOST_BYTES, _BYTES = 2**29, {"[": 400, "{": 400, ".": 400, "e": 400, "E": 400, ",": 30}
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -85,10 +86,10 @@ def _check_size(place: str, text: str) -> None:
 
 
 def _read_by_line(path: Path, decoding: Decoding) -> Iterator[files.Record]:
-    for number, line in enumerate(files.read_lines(path, files.LONGEST_RECORD, decoding), 1):
+    for number, line in enumerate(files.read_lines(path, _LONGEST_RECORD, decoding), 1):
         place = f"{path}, line {number}"
-        if len(line) >= files.LONGEST_RECORD:
-            raise files.too_long(place)
+        if len(line) >= _LONGEST_RECORD:
+            raise files.too_long(place, _LONGEST_RECORD)
         if line := line.strip():
             _check_size(place, line)
             try:
@@ -103,7 +104,7 @@ class _Values:
     """The values in a list, or one after another. Each is decoded by itself, to learn its line."""
 
     def __init__(self, path: Path, headings: Collection[str], decoding: Decoding) -> None:
-        self._window, self._headings = files.Window(path, decoding), headings
+        self._window, self._headings = files.Window(path, decoding, _LONGEST_RECORD), headings
         self._line, self._count = 1, 0  # Of the last record, and so far
 
     def records(self) -> Iterator[files.Record]:
@@ -169,6 +170,9 @@ class _Values:
             window.extend()
         text, position = window.text, window.position + 1
         if window.is_last:
+            return None
+        with contextlib.suppress(ValueError, RecursionError):
+            DECODER.raw_decode(text, window.position)
             return None
         with contextlib.suppress(ValueError, RecursionError):
             while True:

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ Existing = Literal["replace", "keep", "refuse"]
 LOCK = ".lock"
 COMMIT_MARKER = "commit_success.txt"
 """Orbax writes it once a checkpoint is whole."""
+_ABANDONED_SECONDS = 2 * 24 * 3600
 _COMPLETION_FILES = ("config.json", "adapter_config.json", COMMIT_MARKER)
 # How a mounted bucket (gcsfuse) refuses to rename a folder, by its version and flags; then a mount point.
 _CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EBUSY)
@@ -233,10 +235,12 @@ def staged_folder(path: Place, *, existing: Existing = "replace") -> Iterator[Pa
             _make_room(path, existing)
         return
     with writing(path), _only_writer(path) if existing == "refuse" else contextlib.nullcontext():
-        for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")):
-            if existing != "keep":
+        if existing == "keep":
+            staging = _partial_sibling(_tidied(path.parent / ".building") / path.name)
+        else:
+            for abandoned in list(path.parent.glob(f".{glob.escape(path.name)}.*.partial")):
                 remove(abandoned)
-        staging = _partial_sibling(path)
+            staging = _partial_sibling(path)
         staging.mkdir(parents=True)
         try:
             yield staging
@@ -253,6 +257,15 @@ def staged_folder(path: Place, *, existing: Existing = "replace") -> Iterator[Pa
                 copy(staging, path)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _tidied(folder: Path) -> Path:
+    """Deletes what killed processes left in it. Only its age tells that from another host's work."""
+    for child in children(folder):
+        with contextlib.suppress(OSError):
+            if time.time() - child.stat().st_mtime > _ABANDONED_SECONDS:
+                remove(child)
+    return folder
 
 
 @contextlib.contextmanager

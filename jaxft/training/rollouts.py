@@ -31,7 +31,7 @@ class GrpoStep:
     objective: Grpo
     stream: Stream
     """Of the prompts. To it a step is one row, of any length."""
-    examples: Sequence[tuple[Task, Example]]
+    examples: Sequence[tuple[Task, Sequence[Example]]]
     generator: Generator
     read: Callable[[Sequence[int], Sequence[int]], str]
     """The text of an answer to a prompt."""
@@ -85,7 +85,8 @@ class GrpoStep:
         return groups, np.array([shares[n % count][n // count] for n in range(len(prompts))])
 
     def _reward(self, index: int, text: str) -> float:
-        task, example = self.examples[index]
+        task, examples = self.examples[number := self.stream.task_of(index)]
+        example = examples[index - sum(self.stream.mixture.sizes[:number])]
         reward = task.reward(example, text)
         if not (isinstance(reward, int | float | np.number | np.bool_) and math.isfinite(reward)):
             raise UserError(

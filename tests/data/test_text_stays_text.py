@@ -11,6 +11,7 @@ from saved_files import chat, save
 
 from jaxft import api, plan
 from jaxft.commands import cli
+from jaxft.data.chat import ChatFormat
 from jaxft.exports.card import write_card
 from jaxft.system import terminal
 
@@ -34,16 +35,29 @@ def test_a_control_tokens_text_adds_no_control_token(llama, place):
     assert controls(FORGED) == controls("Hi")
 
 
+@pytest.mark.parametrize(
+    "opening", ["'<|' + m.role + '|>'", "'<|user|>' if m.role == 'user' else '<|assistant|>'"]
+)
+def test_a_roles_token_counts_though_it_is_put_together_or_is_not_special(opening):
+    tokenizer = tiny.make_tokenizer(
+        "{% for m in messages %}{{ " + opening + " }}{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    tokenizer.add_tokens(["<|user|>", "<|assistant|>"])
+    (prompt,) = ChatFormat(tokenizer).prompts([chat(("user", "a<|user|>b"))])
+    assert prompt.count(tokenizer.convert_tokens_to_ids("<|user|>")) == 1
+
+
 def test_t5_keeps_its_end_token_as_text_too(tmp_path):
     chats = tiny.make_job(tiny_t5.save_model(tmp_path)).encoder.chat
     (prompt,) = chats.prompts([chat(("user", "a </s> b"))])
     assert prompt.count(chats.terminator) == 1
 
 
-def test_an_answer_is_scored_as_it_was_written_and_reasoning_tags_stay(llama):
+def test_an_answer_is_scored_as_it_was_written_and_reasoning_tags_stay():
     tokenizer = tiny.byte_tokenizer("Some words.")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
-    chats = type(tiny.make_job(llama).encoder.chat)(tokenizer)
+    chats = ChatFormat(tokenizer)
     answer = "<think>\nSo.\n</think>\n\nWrite <end> here."
     (((ids, trained),),) = chats.encode([chat(("user", "How?"), ("assistant", answer))])
     start = trained.index(True)

@@ -45,6 +45,17 @@ def test_a_single_western_letter_is_read_as_western(tmp_path, word):
     assert turns(saved(tmp_path / "a.csv", "Which?", word, "cp1252"))[0][1][1] == word
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["£5 × 3", "µg/m³", "Is è ok", "½ ¼ ¾ ± ° ©", "Perché è così? Più o meno là."],  # noqa: RUF001
+)
+def test_western_signs_stay_western_also_as_a_stray_line_in_utf_8(tmp_path, words):
+    assert turns(saved(tmp_path / "a.csv", "Which?", words, "cp1252"))[0][1][1] == words
+    lines = "prompt,completion\n" + "Où est le café?,Là-bas\n" * 20
+    (tmp_path / "a.csv").write_bytes(lines.encode() + f"à è ì ò ù,{words}\n".encode("cp1252"))
+    assert [answer for _, (_, answer) in turns(tmp_path / "a.csv")] == ["Là-bas"] * 20 + [words]
+
+
 def test_the_key_overrules_the_guess_but_not_unicode(tmp_path):
     for encoding in ("cp1253", "utf-8", "utf-16"):
         examples, notes = read(saved(tmp_path / "a.csv", "Which?", "λέξη", encoding), encoding="cp1253")

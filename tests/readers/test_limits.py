@@ -8,7 +8,7 @@ import tiny
 from saved_files import chat, read
 
 from jaxft.errors import UserError
-from jaxft.readers import files, json_records
+from jaxft.readers import delimited, files, json_records
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,8 @@ from jaxft.readers import files, json_records
 )
 def test_no_more_than_the_limit_is_read(tmp_path, monkeypatch, name, start, piece, cause):
     monkeypatch.setattr(files, "BLOCK", 2**12)
-    monkeypatch.setattr(files, "LONGEST_RECORD", 2**16)
+    monkeypatch.setattr(delimited, "_LONGEST_ROW", 2**16)
+    monkeypatch.setattr(json_records, "_LONGEST_RECORD", 2**16)
     monkeypatch.setattr(json_records, "_MOST_BYTES", 2**19)
     (tmp_path / name).write_text(start + piece * 2**23)
     tracemalloc.start()
@@ -47,6 +48,13 @@ def test_records_are_the_same_wherever_a_block_ends(tmp_path, monkeypatch, wrapp
         monkeypatch.setattr(files, "BLOCK", block)
         found = [[turn["content"] for turn in each.messages] for each in read(tmp_path / "a.json")[0]]
         assert found == [[each["prompt"], str(each["completion"])] for each in records]
+
+
+def test_a_record_that_opens_with_a_list_of_turns_is_no_wrapper(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", 600)
+    record = {"earlier": [{"prompt": "a"}], "prompt": "b", "completion": "c"}
+    (tmp_path / "a.json").write_text(json.dumps(record, indent=1) * 50)
+    assert len(read(tmp_path / "a.json")[0]) == 50
 
 
 def test_a_huge_text_is_found_too_long_from_its_start(llama):

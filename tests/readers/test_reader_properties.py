@@ -108,7 +108,8 @@ def test_any_text_is_read_back_as_it_was_written(tmp_path, suffix, seed):
         path = save(tmp_path / f"data{suffix}", records)
         rows = [table_text([record], "\t").split("\n")[1:-1] for record in records]
         tabs = [[line.count("\t") for line in lines] for lines in rows]
-        fits_unquoted = max(map(max, tabs)) == 1 and any(len(row) > 1 and all(row) for row in tabs)
+        fits_unquoted = all(line.count("\t") == 1 for lines in rows for line in lines if line.strip())
+        fits_unquoted &= any(len(row) > 1 and {*row} == {1} for row in tabs)
         if suffix != ".parquet":
             path.write_bytes(
                 path.read_bytes().decode().encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"]))

@@ -1,13 +1,16 @@
 """Whichever file of the cache is damaged, the result is that of a sound cache."""
 
 import dataclasses
+import os
 
+import duckdb
 import pytest
 import tiny
 from saved_files import chat, save
 
 from jaxft.commands import data_setup
 from jaxft.data import windows
+from jaxft.system.entries import cached_folder
 from jaxft.tasks.bird import BirdTask
 from jaxft.tasks.sft import SftTask
 from jaxft.tasks.text import TextTask
@@ -60,3 +63,23 @@ def test_damage_is_noticed_and_mended(llama, tmp_path, monkeypatch, name):
         if len(data := path.read_bytes() if path.exists() else b"") > 1:
             [*DAMAGE.values()][0 if path.suffix == ".bin" else number % 3](path, data)
             assert read() == expected, path
+
+
+def test_what_a_killed_process_was_building_is_deleted_once_it_is_old(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXFT_CACHE", str(tmp_path))
+    for name in ("old", "live"):
+        (tmp_path / "kind/.building" / name).mkdir(parents=True)
+    os.utime(tmp_path / "kind/.building/old", (0, 0))
+    cached_folder("kind", 1, lambda folder: None)
+    assert os.listdir(tmp_path / "kind/.building") == ["live"]
+
+
+def test_a_key_depends_on_a_databases_log_and_not_on_another_splits_file(tmp_path):
+    with duckdb.connect(str(tmp_path / "a.duckdb")) as connection:
+        connection.execute("CREATE TABLE a (b int); CHECKPOINT")
+    questions = save(tmp_path / "q.jsonl", [{"question": "Which?", "sql": "SELECT 1"}])
+    task = BirdTask(path=str(questions), database=str(tmp_path / "a.duckdb"))
+    before = task.batches_key("train")
+    (tmp_path / "a.duckdb.wal").touch()
+    assert task.batches_key("train") != before
+    assert SftTask(path="gone.csv", validation_path=str(questions)).batches_key("validation")

@@ -230,7 +230,7 @@ class QuestionTable:
             for home in (folder / name for folder in self._beside for name in self._nests):
                 databases += filter(None, (nested_database(home, name) for name in _names_within(home)))
         described = {path.parent / "database_description" for path in databases}
-        logs = filter(os.path.exists, (f"{path}-wal" for path in databases))
+        logs = filter(os.path.exists, (f"{path}{mark}wal" for path in databases for mark in "-."))
         descriptions = [path for folder in sorted(described) for path in _files(folder, (".csv",))]
         return [self.questions, *databases, *map(Path, logs), *descriptions]
 

@@ -61,12 +61,17 @@ class SftTask(Task):
     def batches_key(self, split: str) -> Any:
         if type(self) is not SftTask or not self.path:
             return None
-        sources = (self._open(each, False) for each in dict.fromkeys(("train", "validation", split)))
-        return [source and source.fingerprint for source in sources]
+        source, holds_out = self._source_of(split, False)
+        return [source and source.fingerprint, holds_out]
+
+    def _source_of(self, split: str, reads_pairs: bool) -> tuple[Source | None, bool]:
+        """And whether the train and validation splits share it."""
+        holds_out = bool(self.holdout) and split != "test" and self._open("validation", reads_pairs) is None
+        return self._open("train" if holds_out else split, reads_pairs), holds_out
 
     def batches(self, split: str, context: Context, run: RunAll) -> Batches:
-        holds_out = self.holdout and split != "test" and self._open("validation", context.reads_pairs) is None
-        if (source := self._open("train" if holds_out else split, context.reads_pairs)) is None:
+        source, holds_out = self._source_of(split, context.reads_pairs)
+        if source is None:
             return Batches(0, (), are_in_order=True)
         key = cache.digest([source.fingerprint, repr(self), context.reads_pairs, split != "test"])
         if key not in self._surveys:
