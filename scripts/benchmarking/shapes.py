@@ -96,7 +96,7 @@ PUBLISHED = {
     "gpt-oss-20b": _config("gpt_oss", (2880, 24, 64, 8, 2880, 201088), head_dim=64, num_local_experts=32),
     "qwen3.5-9b": _config("qwen3_5_text", (4096, 32, 16, 4, 12288), **_QWEN3_5),
     "qwen3.5-27b": _config(
-        "qwen3_5_text", (5120, 64, 24, 4, 17408), **_QWEN3_5 | {"linear_num_value_heads": 48}
+        "qwen3_5_text", (5120, 64, 24, 4, 17408), False, **_QWEN3_5 | {"linear_num_value_heads": 48}
     ),
     "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", (2048, 40, 16, 2), num_experts=256, **_QWEN3_5),
     "gemma-4-e2b": _config(
