@@ -151,6 +151,8 @@ def apply_rope(family: Family, settings: ModelSettings, config: RopeConfig, leng
         if _ORIGINAL in values or config.type == "longrope":
             values[_ORIGINAL] = original
     values[_LIMIT] = limit
+    if spec.experts:  # Mixtral leaves this null, and transformers then cannot scale its RoPE.
+        values["head_dim"] = spec.head_size
     shared = {"rope_theta": config.base or rope.base} | ({"partial_rotary_factor": share} if share else {})
     old_keys = family.old_rope_keys
     values |= shared | {old_keys[name]: shared[name] for name in shared.keys() & old_keys}

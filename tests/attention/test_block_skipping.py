@@ -125,6 +125,7 @@ def bird_rows(shared_data):
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("rows", [slice(0, 6), slice(6, 8)], ids=["trees", "flat"])
+@pytest.mark.slow
 def test_only_blocks_with_a_visible_pair_are_computed_on_bird_rows(bird_rows, backend, rows, monkeypatch):
     until, positions, visible = (array[rows] for array in bird_rows)
     assert_exact(backend, Mask(until, positions), visible, monkeypatch)

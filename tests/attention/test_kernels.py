@@ -105,6 +105,7 @@ def test_scores_beyond_the_range_of_exp_are_right(backend):
 
 
 @pytest.mark.skipif(cpus.usable_cpus() < 2, reason="JAX's simulator deadlocks on one CPU")
+@pytest.mark.slow
 def test_the_tpu_kernel_under_simulated_tpu_memory():
     # This interpreter fills fresh buffers with NaN, refuses reads out of bounds, and splits over two cores.
     kernel = TpuKernel(128, tpu.InterpretParams(num_cores_or_threads=2))

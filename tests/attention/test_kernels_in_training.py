@@ -62,6 +62,7 @@ def gemma(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("gemma"), "gemma2", **options)
 
 
+@pytest.mark.slow
 def test_layers_of_two_kinds_train_alike_on_every_backend(gemma):
     expected = two_steps(gemma, "xla")
     for backend in KERNELS:
@@ -136,6 +137,7 @@ for name in ("pallas_gpu", "pallas_tpu"):
 
 
 @pytest.mark.parametrize("shape", ["1 2 2 2", "1 1 4 2"], ids=["every axis", "fewer key heads than devices"])
+@pytest.mark.slow
 def test_kernels_split_over_rows_heads_and_tokens_match_one_device(shape):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
     subprocess.run([sys.executable, "-c", ON_A_MESH, *shape.split()], env=environment, check=True)

@@ -169,7 +169,7 @@ def test_verify_passes_a_run_and_its_export_and_fails_a_wrong_model(run, capsys,
     convert("verify", "--run", run, "--prompt", "a" * 50)
     convert("verify", "--model", run / "export", "--prompt", "abc")
     assert capsys.readouterr().out.count("greedy agreement: 1 of 1") == 2
-    monkeypatch.setattr("jaxft.models.block.rotate", lambda heads, rotation: heads)
+    monkeypatch.setattr("jaxft.models.attention.rotate", lambda heads, rotation: heads)
     with pytest.raises(SystemExit, match="1"):
         convert("verify", "--run", run, "--prompt", "abc")
 

@@ -36,6 +36,7 @@ def test_the_multitask_recipe_scores_both_tasks_under_a_prefix(llama, tmp_path):
     assert (tmp_path / "adapter/adapter_config.json").exists()
 
 
+@pytest.mark.slow
 def test_the_t5_recipe_trains_and_exports(tmp_path):
     keys = {"model__name": tiny_t5.save_model(tmp_path / "t5"), "model__characters": string.punctuation}
     run = runs.train("bird_t5", tmp_path / "run", **keys, **BRIEF)

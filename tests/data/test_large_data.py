@@ -60,14 +60,12 @@ def test_workers_give_what_a_tasks_own_examples_do_and_a_warm_start_reads_nothin
 
 def test_a_folder_of_databases_is_listed_no_more_often_for_more_of_them(tmp_path, monkeypatch):
     listings, listdir = Counter(), os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.update([str(path)]) or listdir(path))
     for count in (3, 30):
         (tmp_path / str(count)).mkdir()
         task = BirdTask(path=databases(tmp_path / str(count), count), holdout=0, descriptions=False)
-        monkeypatch.setattr(
-            os, "listdir", lambda path, count=count: listings.update([count]) or listdir(path)
-        )
         assert len(list(task.examples("train", make_context()))) == 3 * count
-    assert 0 < listings[30] == listings[3]
+    assert 0 < listings[str(tmp_path / "30")] == listings[str(tmp_path / "3")]
 
 
 @pytest.mark.parametrize("seed", [None, 0])

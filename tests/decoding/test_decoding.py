@@ -87,7 +87,9 @@ def test_decoding_with_an_array_for_each_layer_equals_transformers(tmp_path, mon
     monkeypatch.setattr(residence, "_FEWEST_BYTES", 0)
     generate = Generator(job.model, Packing(128, 64), 12, [])
     kinds = watch(
-        generate, "_decode", lambda weights, cache, *_: {*map(type, weights.values()), type(cache.own[0])}
+        generate,
+        "_decode",
+        lambda weights, cache, *_: {*map(type, weights.values()), type(cache.own["layers"][0])},
     )
     prompts = PROMPTS * 6  # More than there are slots.
     assert (

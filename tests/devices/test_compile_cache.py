@@ -1,3 +1,4 @@
+import pytest
 import runs
 
 COMPILE = """
@@ -14,6 +15,7 @@ print(jax.jit(lambda x: x * 3)(2))
 """
 
 
+@pytest.mark.slow
 def test_an_entry_is_whole_or_absent_and_a_damaged_one_is_replaced(tmp_path):
     def warnings(how=""):
         ended = runs.python(COMPILE, how, JAX_COMPILATION_CACHE_DIR=str(tmp_path))

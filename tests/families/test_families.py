@@ -107,11 +107,15 @@ def loss_and_gradients(job, trainable, frozen):
     )
 
 
+def slow_if_hybrid(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in hybrids.OPTIONS)) for name in names]
+
+
 def test_every_family_is_tested():
     assert {*MODELS, "t5"} == FAMILIES.keys()  # test_t5.py has that one.
 
 
-@pytest.mark.parametrize("name", MODELS | VARIANTS)
+@pytest.mark.parametrize("name", slow_if_hybrid(MODELS | VARIANTS))
 def test_logits_gradients_and_cached_decoding_match_transformers(folders, name):
     job, reference = tiny.make_job(folders(name), adapter__kind="none"), tiny.load_torch(folders(name))
     trainable, frozen = tiny.load_weights(job)
@@ -148,7 +152,7 @@ def peft_adapter(base, folder, **options):
     return model
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_if_hybrid(MODELS))
 def test_adapters_interchange_with_peft_both_ways(folders, tmp_path, name):
     has_experts = tiny.make_job(folders(name)).base.declared_spec.has_experts
     experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if has_experts else {}

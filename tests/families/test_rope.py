@@ -97,22 +97,25 @@ OPTIONS = dict.fromkeys(("gemma2", "gemma3_text", "gemma3", "olmo3"), MIXED) | {
     "granite": {"attention_multiplier": 1 / 16},  # As published: 1 / head size.
     "granitemoehybrid": {"attention_multiplier": 1 / 16},
     "mistral3": {"text_type": "mistral"},
+    "gpt_oss": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3}},
 }
 
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """For each family and setting: an export's folder, and jaxft's logits."""
+    """For each family and setting: an export's folder, and jaxft's logits. Gemma 4's RoPE is fixed."""
     root, found = tmp_path_factory.mktemp("exports"), {}
     keys = {kind: {"model__rope__type": kind} for kind in ["none", *TYPES]} | {
         "base": {"model__rope__base": 300.0}
     }
     cases = {"llama": keys, "gpt_neox": keys, "phi3": ["longrope", "base"]}
     cases |= {family: ["yarn", "base"] for family in ("gemma3_text", "olmo2", "olmo3")}
-    for family in sorted(FAMILIES.keys() - {"t5"}):
+    for family in sorted(FAMILIES.keys() - {"t5", "gemma4", "gemma4_text"}):
         base = tiny.save_model(root / family, family, **SHORT, **OPTIONS.get(family, {}))
         if family == "granitemoehybrid":  # As published. transformers 5 saves a name that 4 refuses.
             runs.edit_json(base / "config.json", layer_types=["attention"] * 2)
+        if family == "qwen3_moe":  # Likewise.
+            runs.edit_json(base / "config.json", num_experts=6, num_local_experts=...)
         for name in cases.get(family, ["yarn"]):
             job, out = tiny.make_job(base, adapter__kind="none", **keys[name]), root / f"{family}-{name}"
             weights = job.initial_trainable()
@@ -137,7 +140,8 @@ import json, sys, numpy, torch, transformers
 assert transformers.__version__.startswith("4."), transformers.__version__
 for folder in sys.argv[2:]:
     auto = getattr(transformers, "AutoModelFor" + ("ImageTextToText" if "mistral3" in folder else "CausalLM"))
-    model = auto.from_pretrained(folder, attn_implementation="eager" if "gemma2" in folder else "sdpa")
+    attention = "eager" if "gemma2" in folder or "gpt_oss" in folder else "sdpa"
+    model = auto.from_pretrained(folder, attn_implementation=attention)
     numpy.save(folder + ".npy", model(torch.tensor([json.loads(sys.argv[1])])).logits[0].detach().numpy())
 """
 
@@ -147,6 +151,7 @@ def test_an_export_gives_the_same_logits_in_transformers_4(exports):
     if not packages:
         pytest.skip("set JAXFT_TEST_TRANSFORMERS4 to a folder with transformers 4, as `make test` does")
     only_in_5 = ("ministral3-yarn", "olmo2-yarn")  # 4 lacks the first family, and YaRN for the second.
+    only_in_5 += tuple(folder.name for folder in exports if folder.name.startswith("qwen3_5"))
     exports = {folder: exports[folder] for folder in exports if folder.name not in only_in_5}
     command = [sys.executable, "-c", IN_TRANSFORMERS_4, json.dumps(IDS), *exports]
     finished = subprocess.run(

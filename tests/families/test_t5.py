@@ -125,6 +125,7 @@ def test_real_sql_survives_the_vocabulary_and_its_export(name, shared_data, tmp_
 ON_DEVICES = "import sys; from jaxft import train; train.main(sys.argv[1:])"
 
 
+@pytest.mark.slow
 def test_a_run_with_adafactor_learns_and_is_the_same_on_a_mesh(tmp_path):
     folder = tiny_t5.save_model(tmp_path / "t5", "1.1")
     # A real T5 holds attention's scale in its queries. Without it, each step magnifies rounding.

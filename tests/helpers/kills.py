@@ -179,7 +179,8 @@ class Scored(preferring.Prefers):
     metrics = ("exact",)
 """
 
-if __name__ == "__main__":
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in {"--kills": 300, "--seed": 0, "--jobs": 2}.items():
         parser.add_argument(flag, type=int, default=default)
@@ -189,3 +190,7 @@ if __name__ == "__main__":
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/programs")
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         sys.exit(bool(kill(Path(scratch), options.kills, options.seed, options.jobs)))
+
+
+if __name__ == "__main__":
+    main()

@@ -225,6 +225,7 @@ def test_both_exports_give_the_model_that_was_trained(tmp_path, capsys, family, 
     assert "was trained on a 4-bit base" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_quantised_run_reopens_and_is_another_job_than_a_released_one(config, tmp_path):
     run = runs.train(config, tmp_path / "run", model__quantize="nf4")
     results = runs.results(run)

@@ -123,6 +123,7 @@ print(json.dumps(report))
 """
 
 
+@pytest.mark.slow
 def test_a_full_or_read_only_disk_is_named_and_nothing_is_lost(config, tmp_path):
     private = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_after_kill_9_at_a_file_operation_the_same_command_ends_as_an_unbroken_run():
-    ended = runs.python("import runpy; runpy.run_module('kills', run_name='__main__')", "--kills", 6)
+    ended = runs.python("import kills; kills.main()", "--kills", 6)
     assert ended.returncode == 0 and "6 of 6 ended" in ended.stdout, ended.stdout + ended.stderr
 
 

@@ -53,6 +53,7 @@ def test_without_output_dir_other_settings_get_a_folder_each(config, first):
         assert folder_for(config, same) == first
 
 
+@pytest.mark.slow
 def test_each_run_of_a_sweep_trains_and_is_found_again_and_extended(config, first, capsys):
     before, keys = runs.contents(first), KEYS | {"optimizer.learning_rate": 0.003, "train.steps": 2}
     second = api.train(config, keys)

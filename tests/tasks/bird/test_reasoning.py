@@ -97,6 +97,7 @@ def test_many_gold_queries_without_rows_get_a_warning(tmp_path, capsys, empty, w
 
 
 @pytest.mark.parametrize("like", ["qwen3.5", "gpt-oss"])
+@pytest.mark.slow
 def test_a_model_that_reasons_is_scored_on_its_sql_and_writes_the_same_in_transformers(tmp_path, like):
     rows = [record(f"SELECT {n}", question=f"{n}?", cot=f"Not SELECT {n + 2}") for n in (1, 2)]
     for name in ("train", "dev"):
