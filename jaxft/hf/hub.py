@@ -51,9 +51,12 @@ def find_model(name: str, revision: str = "") -> Source:
 
 
 def _download(name: str, revision: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
+        # Take the commit that files are served from: a mirror's API can name one that it cannot list.
+        with contextlib.suppress(errors.EntryNotFoundError):
+            revision = Path(hf_hub_download(name, "config.json", revision=revision or None)).parent.name
         return Path(
             snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*")
         )

@@ -161,6 +161,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
         self.end_headers()
 
+    do_HEAD = do_GET
+
     def log_message(self, *_):
         pass
 

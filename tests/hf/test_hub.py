@@ -1,0 +1,55 @@
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+FILES = {"config.json": b"{}", "model.safetensors": b"weights"}
+SERVED, STALE = "a" * 40, "b" * 40
+FETCH = """
+from jaxft.hf.hub import find_model
+source = find_model("owner/model")
+source.fetch_weights()
+print(source.revision, (source.folder / "model.safetensors").read_text())
+"""
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    """A caching proxy of the Hub whose description of `main` names a commit that it cannot list."""
+
+    def do_HEAD(self):
+        path, body = self.path.split("?")[0], None
+        if path.endswith("/revision/main"):
+            body = json.dumps({"id": "owner/model", "sha": STALE}).encode()
+        elif path.endswith(f"/tree/{SERVED}"):
+            listed = [{"type": "file", "oid": "0", "size": len(FILES[name]), "path": name} for name in FILES]
+            body = json.dumps(listed).encode()
+        elif "/resolve/" in path:
+            body = FILES.get(os.path.basename(path))
+        self.send_response(200 if body else 404)
+        self.send_header("X-Repo-Commit", SERVED)
+        self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
+        self.send_header("Content-Length", len(body or b""))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_mirror_with_a_stale_description_gives_the_model_and_then_the_cache_does(tmp_path):
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        settings = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}"}
+        for offline in "01":
+            environment = os.environ | settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": offline}
+            done = subprocess.run(
+                [sys.executable, "-c", FETCH], env=environment, capture_output=True, text=True
+            )
+            assert done.stdout == f"{SERVED} weights\n", done.stderr
+        mirror.shutdown()
