@@ -59,7 +59,7 @@ def test_damage_is_noticed_and_mended(llama, tmp_path, monkeypatch, name):
     expected = read()
     files = {path.name: path for path in sorted((tmp_path / "cache").rglob("*")) if path.is_file()}
     assert {"ids.bin", "order"} <= files.keys()
-    for number, path in enumerate(files.values()):
+    for number, path in enumerate(reversed(files.values())):  # Samples last: mending one changes the keys.
         if len(data := path.read_bytes() if path.exists() else b"") > 1:
             [*DAMAGE.values()][0 if path.suffix == ".bin" else number % 3](path, data)
             assert read() == expected, path
