@@ -113,6 +113,12 @@ def attempt(root, objective, command, name, target=None):
     if command == "export":
         main, arguments = export.main, ["--run", finished, "--out", out / "export"]
     code = run(folder, main, arguments, job, target)
+    if target and not code:
+        # The number of deletions varies, so a run may end before its target. Kill it at its last instead.
+        count = json.loads(folder.with_suffix(".counts").read_text())[target[0]]
+        if count <= target[1]:
+            shutil.rmtree(folder)
+            return attempt(root, objective, command, name, (target[0], count - 1))
     if target:
         if code != -signal.SIGKILL:
             return f"it was not killed, and exited with {code}"
