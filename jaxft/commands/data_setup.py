@@ -15,6 +15,7 @@ from jaxft.data.stream import Mixture, Stream, epoch_counts
 from jaxft.errors import UserError
 from jaxft.evaluation import passkey
 from jaxft.evaluation.evaluator import Evaluator, Scorer, ranking_metric
+from jaxft.hf.tensors import usual_size
 from jaxft.models.base import Model
 from jaxft.system import terminal
 from jaxft.tasks import Task
@@ -42,7 +43,9 @@ class Job:
     stream: Stream
 
 
-def plan_job(config: Config, adapted: AdaptedModel, began: Mapping[str, Any]) -> Job:
+def plan_job(
+    config: Config, adapted: AdaptedModel, began: Mapping[str, Any], *, reads_weights: bool = True
+) -> Job:
     """`began` has the keys that the run began with, by their dotted names, and is empty for a new run."""
     unset = chosen.unset(config)
     config = chosen.with_values(config, {name: began[name] for name in unset if began})
@@ -56,22 +59,27 @@ def plan_job(config: Config, adapted: AdaptedModel, began: Mapping[str, Any]) ->
     own_scores = objective.score_names(validation)
     metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys, own_scores)
     stream = plan_stream(objective, train)
-    objective = _with_schedule(objective, stream.steps)
+    if objective.config.optimizer.learning_rate is None:
+        objective = objective.with_keys({chosen.RATE: _rate_by_rule(objective, stream, reads_weights)})
+    if objective.config.optimizer.warmup_steps is None:
+        objective = objective.with_keys({chosen.WARMUP: defaults.warmup_steps(stream.steps)})
     config = objective.config
     summaries.describe_choices({name: chosen.values(config)[name] for name in unset}, are_kept=bool(began))
+    if chosen.RATE in unset and not reads_weights:
+        terminal.say(
+            "The weights are not downloaded. If they are unusually large, training raises that rate."
+        )
     summaries.describe_warmup(config.optimizer, stream.steps)
     return Job(config, adapted, objective, train, validation, metric, stream)
 
 
-def _with_schedule(objective: Objective, steps: int) -> Objective:
-    """The objective with a learning rate and a warm-up, where those are unset."""
-    config = objective.config
-    width = objective.adapted.base.declared_spec.width
-    by_rule = {
-        chosen.RATE: defaults.learning_rate(width, config.adapter, objective.rate_share),
-        chosen.WARMUP: defaults.warmup_steps(steps),
-    }
-    return objective.with_keys({name: by_rule[name] for name in by_rule.keys() & chosen.unset(config)})
+def _rate_by_rule(objective: Objective, stream: Stream, reads_weights: bool) -> float:
+    base = objective.adapted.base
+    weight_size = usual_size(base.tensors) if reads_weights else 0
+    share = objective.rate_share or defaults.share_for_batch(
+        sum(stream.mixture.counts) / stream.first_steps[1]
+    )
+    return defaults.learning_rate(base.declared_spec.width, weight_size, objective.config.adapter, share)
 
 
 def read_splits(objective: Objective, *names: str) -> list[Splits]:

@@ -100,7 +100,7 @@ def _read_job(config: Config, example: int | None) -> Job:
     here, adapted = model_setup.open_model(dataclasses.replace(config, mesh=MeshConfig(), model=on_xla))
     summaries.describe_base(adapted.base)
     generated.provide(here, None)
-    job = data_setup.plan_job(here, adapted, {})
+    job = data_setup.plan_job(here, adapted, {}, reads_weights=adapted.base.source.has_weights)
     summaries.describe_parameters(adapted.build(adapted.base.expected_spec, adapted.runtime))
     most = max(len(split.corpus()) for _, split in job.train.values())
     if example is not None and not 0 <= example < most:

@@ -24,6 +24,12 @@ class ModelFiles:
     """The commit, for a model on the Hub."""
     folder: Path
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are in `folder` already."""
+        is_listed = (self.folder / SINGLE).exists() or (self.folder / INDEX).exists()
+        return is_listed and all((self.folder / name).exists() for name in weight_files(self.folder))
+
     def fetch_weights(self) -> None:
         if self.revision:
             _download(self.name, self.revision, [SINGLE, INDEX])

@@ -26,6 +26,7 @@ BLOCK_SIZE = 2**23
 """How many numbers of a tensor the host works on at once."""
 PIECES_IN_A_BLOCK = 8
 """A piece is what one thread reads at once."""
+_SAMPLED_ROWS = 16
 Box = tuple[range, ...]
 """A part of a tensor: its indices along every axis."""
 Change = Callable[[Any, np.ndarray], np.ndarray]
@@ -212,6 +213,13 @@ def fingerprint(tensors: dict[str, Stored]) -> str:
             first = [slice(0, 1)] * max(len(tensors[name].shape) - 1, 1)
             digest.update(name.encode() + tensors[name].read(first).tobytes())
     return digest.hexdigest()[:32]
+
+
+def usual_size(tensors: dict[str, Stored]) -> float:
+    """The median of the matrices' root mean squares, by a few rows of each."""
+    matrices = (each for each in tensors.values() if len(each.shape) == 2)
+    samples = (each.read([slice(0, _SAMPLED_ROWS)]).astype(np.float32) for each in matrices)
+    return float(np.median([np.sqrt(np.mean(np.square(each))) for each in samples]))
 
 
 def require_finite(name: str, array: np.ndarray) -> None:

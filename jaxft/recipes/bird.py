@@ -74,13 +74,12 @@ def get_config(variant: str = "") -> ConfigDict:
 
 
 def use_granite(config: ConfigDict) -> None:
-    """The model, prompt, form of answer and rate that `small` shares with the `database` recipe."""
+    """The model, prompt and form of answer that `small` shares with the `database` recipe."""
     config.model.name = "ibm-granite/granite-4.0-350m"
     config.tasks.bird.matched_values = 4
     config.tasks.bird.table_names = True
     config.tasks.bird.one_spelling = True
     config.adapter.targets = "all-linear"
-    config.optimizer.learning_rate = 3e-4  # docs/results.md has the scores of this rate.
     config.optimizer.schedule = "linear"
     config.evaluation.max_new_tokens = 192
     config.checkpoint.every = 25

@@ -27,5 +27,6 @@ def get_config(variant: str = "") -> ConfigDict:
     use_granite(config)
     config.model.max_length = 4096  # A schema of 3,500 tokens is shown whole.
     config.data.max_examples_per_tree = 256  # There is one schema, and one copy of it serves a whole row.
+    config.optimizer.learning_rate = 5e-4  # docs/results.md has the scores of this rate.
     config.evaluation.limit = 100
     return config

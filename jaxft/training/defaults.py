@@ -24,6 +24,10 @@ _PREFIX_RATE = 1e-2
 # Below these, the formula would raise the rate far beyond any that was tried.
 _LEAST_WIDTH = 512
 _LEAST_ALPHA = 8
+_USUAL_WEIGHT_SIZE = 0.02
+# Beyond these, the rate would move further than any that was tried.
+_LARGEST_WEIGHT_SIZE = 0.2
+_FEWEST_EXAMPLES = 16
 
 _ENOUGH_STEPS = 100
 _EXAMPLES_IN_A_STEP = 128
@@ -35,14 +39,20 @@ _ROOM_AFTER_A_PREFIX = 4096
 _ROW_UNIT = 256  # Every kernel and mesh can divide it.
 
 
-def learning_rate(width: int, adapter: AdapterConfig, share: float) -> float:
-    """`share` is the objective's part of the supervised rate. The result has two significant digits."""
+def learning_rate(width: int, weight_size: float, adapter: AdapterConfig, share: float) -> float:
+    """`share` is the objective's part of the rate for a full batch. The result has two significant digits."""
     rate = _FULL_RATE * (_USUAL_WIDTH / max(width, _LEAST_WIDTH)) ** _WIDTH_EXPONENT
+    if adapter.kind != "prefix" and weight_size > _USUAL_WEIGHT_SIZE:
+        rate *= min(weight_size, _LARGEST_WEIGHT_SIZE) / _USUAL_WEIGHT_SIZE
     if adapter.kind == "lora":
         rate *= _LORA_FACTOR * _USUAL_ALPHA / max(adapter.alpha, _LEAST_ALPHA)
     elif adapter.kind == "prefix":
         rate = rate * _LORA_FACTOR if adapter.prefix_hidden else _PREFIX_RATE
     return float(f"{rate * share:.2g}")
+
+
+def share_for_batch(examples_in_a_step: float) -> float:
+    return math.sqrt(min(max(examples_in_a_step, _FEWEST_EXAMPLES) / _EXAMPLES_IN_A_STEP, 1))
 
 
 def warmup_steps(steps: int) -> int:

@@ -58,7 +58,8 @@ def plan(models, tmp_path):
             )
             (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
             keys |= {"tasks.sft.path": tmp_path / "data.jsonl", "tasks.sft.holdout": 0}
-        return data_setup.plan_job(*model_setup.open_model(loading.load_config(recipe, keys)[1]), {})
+        opened = model_setup.open_model(loading.load_config(recipe, keys)[1])
+        return data_setup.plan_job(*opened, {}, reads_weights=False)
 
     return job
 
@@ -68,8 +69,8 @@ def rates(job):
     return [optimizer.learning_rate(job.config.optimizer, done, steps) for done in range(steps)]
 
 
-def rate(width=2000, **adapter):
-    return defaults.learning_rate(width, AdapterConfig(**adapter), 1)
+def rate(width=2000, weights=0.02, **adapter):
+    return defaults.learning_rate(width, weights, AdapterConfig(**adapter), 1)
 
 
 def test_the_rate_is_the_published_formulas():
@@ -79,7 +80,15 @@ def test_the_rate_is_the_published_formulas():
     assert (rate(width=32), rate(alpha=1)) == (rate(width=512), rate(alpha=8))
 
 
-@pytest.mark.parametrize(("size", "expected"), [("7b", 3.2e-4), ("32b", 2.4e-4)])
+def test_large_weights_raise_the_rate_and_a_small_batch_lowers_it():
+    assert [rate(weights=size) for size in (0.005, 0.08, 0.2, 3)] == [5e-4, 2e-3, 5e-3, 5e-3]
+    assert (rate(weights=0.08, kind="none"), rate(weights=0.08, kind="prefix")) == (2e-4, 1e-2)
+    assert [defaults.share_for_batch(count) ** 2 for count in (1, 32, 999)] == pytest.approx(
+        [1 / 8, 1 / 4, 1]
+    )
+
+
+@pytest.mark.parametrize(("size", "expected"), [("7b", 1.1e-4), ("32b", 8.5e-5)])
 def test_sft_on_a_large_model_gets_its_rate_and_a_batch_for_its_data(plan, size, expected, capsys):
     job = plan("sft", size, 300, 900, train__epochs=8)
     assert chosen.values(job.config) == {
@@ -133,7 +142,7 @@ def test_one_copy_of_a_schema_serves_a_row_and_leaves_half_of_it_to_the_question
 
 
 def test_one_step_trains_unless_the_user_asks_for_a_warm_up(plan, capsys):
-    assert rates(plan("sft", count=4, length=30, train__steps=1)) == [3.2e-4]
+    assert rates(plan("sft", count=4, length=30, train__steps=1)) == [1.1e-4]
     assert rates(plan("sft", count=4, length=30, train__steps=1, optimizer__warmup_steps=1)) == [0]
     assert "reaches only 0% of its peak" in capsys.readouterr().out
 
@@ -176,13 +185,13 @@ def test_a_run_stores_its_choices_keeps_them_and_is_told_from_a_sweeps_others(
     run = api.train(config, keys).folder
     record = RunFolder(run).existing_record()
     values = chosen.values(record.config)
-    assert [*values.values()] == [1.4e-3, 0, 1, 128] and record.run.chosen == [*values]
+    assert [*values.values()] == [5.1e-4, 0, 1, 128] and record.run.chosen == [*values]
     assert api.train(config, keys | {"train.steps": 10}).folder == run
-    assert "Keeping optimizer.learning_rate=0.0014, optimizer.warmup_steps=0" in capsys.readouterr().out
+    assert "Keeping optimizer.learning_rate=0.00051, optimizer.warmup_steps=0" in capsys.readouterr().out
     assert RunFolder(run).existing_record().run.chosen == [*values]
     assert api.evaluate(run=run).scores["echo/loss"] == pytest.approx(runs.results(run)["echo/loss"])
     keys["train.steps"] = 10
-    assert folder_for({chosen.RATE: 1.4e-3}) == run
+    assert folder_for({chosen.RATE: 5.1e-4}) == run
     assert len({run, folder_for({chosen.RATE: 2e-4}), folder_for({chosen.ROWS: 8})}) == 3
     sibling = shutil.copytree(run, f"{run}-0123abcd")
     runs.edit_json(run / "config.json", run=dataclasses.asdict(record.run) | {"chosen": []})

@@ -33,8 +33,8 @@ class Objective(abc.ABC):
     """Whether tasks are to give `Example.rejected`. An example is then two sequences of the corpus."""
     keeps_examples: ClassVar[bool] = False
     """Whether it needs the train split's conversations, and not only their tokens."""
-    rate_share: ClassVar[float] = 1
-    """Its usual learning rate, as a share of supervised training's."""
+    rate_share: ClassVar[float | None] = None
+    """Its usual learning rate, as a share of supervised training's on a full batch. None: by its batch."""
 
     @property
     def new_tokens(self) -> int:
