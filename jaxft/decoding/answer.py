@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from jaxft.data.rows import common_prefix
 from jaxft.decoding.constraint import Constraint
 from jaxft.decoding.drafts import LONGEST_MATCH, as_text
 
@@ -68,11 +69,11 @@ class Answer:
         token = chosen[0] if chosen else None
         while token is not None:
             count = len(self.tokens) + 1
-            self._add(token)
+            kept = self._add(token)
             if self.is_done:
                 return
-            if len(self.tokens) < count:
-                self.held = min(self.held, len(self.tokens) + 1)
+            if kept < count:
+                self.held = min(self.held, kept + 1)
                 chosen = ()  # They follow tokens that are gone.
             elif chosen and self.held == count < end and computed[count - start] == token:
                 self.held += 1
@@ -86,17 +87,21 @@ class Answer:
         if self._has_state and self.held < end:  # A state cannot forget a token.
             self.held = 0
 
-    def _add(self, token: int) -> None:
+    def _add(self, token: int) -> int:
+        """Returns how many of the tokens, this one included, the constraint has left as they were."""
         self.tokens.append(token)
         self._written += chr(token)
         if not (constraint := self.constraint):
             self.is_done = token in self._stop_tokens or len(self.tokens) == self._limit
-            return
+            return len(self.tokens)
         constraint.advance(token)
         if constraint.steps == self._limit:
             constraint.end_draft()
         self.is_done = constraint.is_done or constraint.steps >= self._limit
-        if (kept := len(constraint.tokens)) < len(self.tokens):
-            self._earlier += self._written + self._lead
-            self._written = self._written[:kept]
-            del self.tokens[kept:]
+        if constraint.tokens == self.tokens:
+            return len(self.tokens)
+        kept = common_prefix(np.array(self.tokens), np.array(constraint.tokens))
+        self._earlier += self._written + self._lead
+        self.tokens[:] = constraint.tokens
+        self._written = as_text(self.tokens)
+        return kept

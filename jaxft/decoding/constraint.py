@@ -59,8 +59,8 @@ class Constraint:
     """Lets the model write a whole draft, and leaves it as it is if the rules accept it.
 
     Masks and checks of an unfinished text can be mistaken, so they apply only once a draft has failed. It
-    is then cut where they first object, and goes on under them: from where the rules' part opens, tokens
-    are masked, and some are taken back when a name is wrong.
+    is then tidied. If it still fails, it is cut where they first object, and goes on under them: from where
+    the rules' part opens, tokens are masked, and some are taken back when a name is wrong.
     """
 
     def __init__(self, vocabulary: Vocabulary, rules: Rules, read: Callable[[Sequence[int]], str]) -> None:
@@ -108,7 +108,7 @@ class Constraint:
         return tokens[0] if tokens and self.allows(tokens[0]) else None
 
     def advance(self, token: int) -> None:
-        """Adds an allowed token to `tokens`, or takes some back. The answer may then be done."""
+        """Adds an allowed token to `tokens`, or changes their end. The answer may then be done."""
         self.steps += 1
         if self.draft is not None:
             self._advance_held(token)
@@ -118,11 +118,14 @@ class Constraint:
             self.tokens.append(token)
 
     def end_draft(self, stop: Sequence[int] = ()) -> None:
-        """Accepts the draft, or cuts it at its first mistake. It has no `stop` if it ran out of room."""
+        """Accepts, tidies or cuts the draft. It has no `stop` if it ran out of room."""
         if self.draft is not None:
             return
         self.draft = list(self.tokens)
         self.is_done = self._rules.accepts(self._read(self.tokens))
+        if not self.is_done and (tidied := self._tidied()):
+            self.tokens = tidied
+            self.is_done = self._rules.accepts(self._read(tidied))
         if self.is_done:
             return
         draft = [*self.tokens, *stop]
@@ -132,6 +135,18 @@ class Constraint:
             if self._repairs or not self.allows(token):
                 break
             self.advance(token)
+
+    def _tidied(self) -> list[int]:
+        """The draft's tokens with its part tidied, or none if that changes nothing."""
+        starts = (self._opening(end) for end in range(1, len(self.tokens) + 1))
+        if not (start := next(filter(None, starts), None)):
+            return []
+        first, lead = start
+        written = self._text(first)
+        tidied = lead + self._rules.tidy(written[len(lead) :])
+        return (
+            [] if tidied == written else self.tokens[:first] + self._vocabulary.tokenizer.tokenize_str(tidied)
+        )
 
     def _matchers(self) -> list[Any]:
         return [matcher for matcher in (self._syntax, self._guide) if matcher]
@@ -163,13 +178,18 @@ class Constraint:
     def _part(self) -> str:
         return self._text(self._first)[len(self._lead) :]
 
+    def _opening(self, end: int) -> tuple[int, str] | None:
+        """If the first `end` tokens have just opened the part: the token where, and its text before that."""
+        if not (opening := self._rules.opening(self._read(self.tokens[:end]))):
+            return None
+        first = next(n for n in reversed(range(end)) if n == 0 or opening in self._text(n, end))
+        return first, self._text(first, end).rpartition(opening)[0]
+
     def _try_opening(self) -> None:
-        if not (opening := self._rules.opening(self._read(self.tokens))):
-            return
-        self._first = next(n for n in reversed(range(len(self.tokens))) if n == 0 or opening in self._text(n))
-        self._lead = self._text(self._first).rpartition(opening)[0]
-        self._guide = None
-        self._restart_syntax()
+        if start := self._opening(len(self.tokens)):
+            self._first, self._lead = start
+            self._guide = None
+            self._restart_syntax()
 
     def _restart_syntax(self) -> None:
         self._syntax = self._vocabulary.matcher(self._rules.grammar)

@@ -69,11 +69,11 @@ class HeldAnswer:
 
     def _add(self, token: int) -> None:
         constraint = self.constraint
-        length = len(constraint.tokens)
+        uncut = [*constraint.tokens, token]
         constraint.advance(token)
         if constraint.steps == self._limit:
             constraint.end_draft()
-        self._was_cut = len(constraint.tokens) <= length
+        self._was_cut = constraint.tokens != uncut
         self._refused = []
 
     def _refuse(self, token: int) -> None:

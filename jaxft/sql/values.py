@@ -32,7 +32,7 @@ _versions: defaultdict[Address, deque[Path]] = defaultdict(deque)
 _in_memory_lock = threading.Lock()
 
 # As values these are codes (Indiana, Oregon, a grade), which a question means only if it spells them so.
-_COMMON_WORDS = frozenset(
+COMMON_WORDS = frozenset(
     re.findall(
         r"\w+",
         "a all an and any are as at be by do for from had has have he how i id if in is it list many me "
@@ -103,7 +103,7 @@ def _search(index: sqlite3.Connection, text: str) -> list[tuple[int, str]]:
             letters = "".join(phrase)
             if letters.isdigit() and len(letters) < 3:
                 continue
-            is_vague = _COMMON_WORDS.issuperset(phrase) or (len(letters) < 3 and letters.isascii())
+            is_vague = COMMON_WORDS.issuperset(phrase) or (len(letters) < 3 and letters.isascii())
             for place, value, covered in _candidates(index, phrase):
                 is_verbatim = bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text))
                 if is_verbatim or not is_vague:

@@ -130,6 +130,9 @@ class Rules(Protocol):
     def demand(self, answer: str) -> str:
         """A text that begins the part, for an answer that would end without one."""
 
+    def tidy(self, part: str) -> str:
+        """A whole part that was not accepted, with the slips mended that need no choice by the model."""
+
     def check(self, part: str) -> Repair | None:
         """None while the part can still come right."""
 

@@ -121,8 +121,21 @@ def test_whatever_a_writer_wants_what_it_finishes_compiles_and_keeps_its_column(
     assert columns.get(selected, "") in answer.partition(" FROM ")[0], answer
 
 
+@pytest.mark.parametrize("form", ["{}", "Größe: 東京\n```sql\n{}\n```"])
+@pytest.mark.parametrize(("table", "is_done"), [("order", True), ("order WHERE nothing = 1", False)])
+def test_a_failed_draft_is_tidied_without_asking_the_model(shop, form, table, is_done):
+    vocabulary, tokenizer, rules = shop
+    constraint = Constraint(vocabulary, rules, tokenizer.decode)
+    draft = tokenizer.encode(form.format(f"SELECT Unit Price FROM {table}"), add_special_tokens=False)
+    for token in [*draft, tokenizer.eos_token_id]:
+        constraint.advance(token)
+    tidied = form.format("SELECT `Unit Price` FROM `order`")
+    assert (constraint.is_done, constraint.draft) == (is_done, draft)
+    assert tokenizer.decode(constraint.tokens).startswith(tidied if is_done else tidied.removesuffix("\n```"))
+
+
 class Script:
-    """A constraint that bans a token at some steps and takes tokens back at others."""
+    """A constraint that bans some tokens, takes tokens back at some steps, and once changes some."""
 
     def __init__(self, words):
         self.tokens, self.is_done, self.steps, self.words, self.chosen = [], False, 0, words, []
@@ -143,6 +156,8 @@ class Script:
         self.chosen.append((list(self.tokens), self.steps % 2, token))
         self.steps += 1
         self.tokens = [*self.tokens, token][: {3: 0, 9: 2, 10: 2}.get(self.steps)]
+        if self.steps == 13:
+            self.tokens[1:3] = [7, 8, 9]
 
 
 @pytest.mark.mostly_slow

@@ -5,6 +5,9 @@ import itertools
 import pytest
 from bird_folders import make_database
 
+from jaxft.sql.constraint.repairs import Repairer
+from jaxft.sql.engines.postgres_dialect import PostgresDialect
+from jaxft.sql.engines.schema import Column, Table
 from jaxft.tasks.base import Repair
 from jaxft.tasks.bird.answers import SqlRules
 
@@ -61,7 +64,13 @@ def first_offers(database, sql):
         ("SELECT town FROM pupil", "pupil", "SELECT `Home Town` FROM pupil"),
         ("SELECT name FROM pupils WHERE 1", "pupils W", "SELECT name FROM pupil"),
         ("SELECT YEAR(name) FROM pupil", "YEAR(", "SELECT STRFTIME("),
-        ("SELECT title", "title", "SELECT T1.title FROM course AS T1"),
+        ("SELECT title", "title", "SELECT course.title FROM course"),
+        (
+            "SELECT title FROM pupil WHERE 1",
+            "WHERE ",
+            "SELECT course.title FROM pupil INNER JOIN takes ON pupil.id = takes.pupil_id "
+            "INNER JOIN course ON takes.course_id = course.id",
+        ),
         (
             "SELECT takes.mark FROM pupil LIMIT 1",
             "LIMIT ",
@@ -87,6 +96,58 @@ def test_a_wrong_name_is_found_once_it_is_sure_and_every_offer_compiles(database
     assert offered in offers
     whole = [each for each in offers if not each.endswith("(") and "pupils" not in sql]
     assert [each for each in whole if SqlRules(database).finish(each)] == []
+
+
+def test_the_first_word_of_a_name_leaves_only_that_name(database):
+    _, offers = first_offers(database, "SELECT 1 FROM pupil WHERE pupil.Home Town = 1")
+    assert offers == {f"SELECT 1 FROM pupil WHERE {each}`Home Town`" for each in ("", "pupil.")}
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    schema = """
+    CREATE TABLE "order" (_ItemID, OrderDate, "Unit Price", "Valid From", "Tax (%)", "select", "group");
+    CREATE TABLE "Store Items" (ItemID, Valid, "Unit", ship_to, ShipTo);
+    """
+    return SqlRules(make_database(tmp_path_factory.mktemp("shop") / "shop.sqlite", schema))
+
+
+@pytest.mark.parametrize(
+    ("draft", "tidied"),
+    [
+        (
+            "SELECT order.Unit Price * Tax (%) FROM order",
+            "SELECT `order`.`Unit Price` * `Tax (%)` FROM `order`",
+        ),
+        ("select * from order order by group", "select * from `order` order by `group`"),
+        ("SELECT (select order.select) FROM order", "SELECT (select `order`.`select`) FROM `order`"),
+        ("SELECT Valid FROM Store Items", "SELECT Valid FROM `Store Items`"),
+        ("SELECT StoreItems.item_id FROM StoreItems", "SELECT `Store Items`.ItemID FROM `Store Items`"),
+        ("SELECT o.ItemID, `Order Date` FROM order o", "SELECT o._ItemID, OrderDate FROM `order` o"),
+        (
+            "SELECT 'Unit Price', UnitPrice AS order_date FROM order ORDER BY order_date -- ,group",
+            "SELECT 'Unit Price', `Unit Price` AS order_date FROM `order` ORDER BY order_date -- ,group",
+        ),
+    ],
+)
+def test_names_that_lack_only_quotes_spaces_or_underscores_are_put_right(shop, draft, tidied):
+    assert shop.tidy(draft) == tidied
+    assert shop.finish(draft).pieces == [[tidied]]
+    assert shop.finish(tidied) is None
+    prose = "\n```\nIt reads from order, and Unit Price."
+    assert shop.tidy(draft + prose) == tidied + prose
+
+
+@pytest.mark.parametrize("sql", [*VALID, "SELECT town FROM pupils"])
+def test_tidying_leaves_right_names_and_guesses_none(database, shop, sql):
+    assert SqlRules(database).tidy(sql) == sql
+    assert shop.tidy(two_ways := "SELECT `ship to` FROM `Store Items`") == two_ways
+
+
+def test_a_name_whose_case_counts_gets_its_quotes():
+    tables = [Table('"Album"', [Column('"AlbumId"', "int", []), Column("title", "text", [])], [], [])]
+    tidied = Repairer(tables, PostgresDialect()).respelled("SELECT Album.AlbumId, title FROM Album")
+    assert tidied == 'SELECT "Album"."AlbumId", title FROM "Album"'
 
 
 def test_another_error_blames_the_word_that_sqlite_names(database):

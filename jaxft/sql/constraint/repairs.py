@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxft.sql.constraint.joins import Joined, Joins
+from jaxft.sql.constraint.misspellings import Speller
 from jaxft.sql.constraint.scopes import FromItem, Name, Outline, Reference, Scope
 from jaxft.sql.engines.dialect import Dialect
 from jaxft.sql.engines.schema import Column, Table, name_key
@@ -35,6 +36,7 @@ class Repairer:
         self.table_names = by_key(tables)
         self._columns = {name_key(dialect.quote(table.name)): by_key(table.columns) for table in tables}
         self._joins = Joins(tables, dialect.quote)
+        self.respelled = Speller(self.table_names, self._columns, dialect).respelled
 
     def outline(self, sql: str, *, is_whole: bool = True) -> Outline:
         return Outline(sql, self._columns, is_whole=is_whole, dialect=self.dialect)
@@ -42,6 +44,8 @@ class Repairer:
     def explain(self, sql: str, error: str) -> Mistake:
         """The mistake in a whole query for which the compiler gave this error."""
         offset = self.dialect.error_offset(sql, error)
+        if (respelled := self.respelled(sql)) != sql:
+            return Mistake(offset, [[respelled.rstrip()]])
         if self.dialect.checks_names_early:
             return self.check(sql, is_whole=True) or Mistake(offset)
         return self._blamed_by(error.lower(), offset, self.outline(sql)) or Mistake(offset)
@@ -121,27 +125,31 @@ class Repairer:
         if re.search(r"\b(AND|OR)\b", outline.sql[last.alias.end : reference.start], re.I):
             return None
         target = Joined(last.table.text, outline.sql[last.alias.start : last.alias.end])
-        texts = self._joins.shortest(
-            _joined(outline.sql, earlier), [target], next(_free_aliases(outline.sql))
-        )
+        spare = next(_free_aliases(outline.sql)) if _has_aliases(outline) else ""
+        texts = self._joins.shortest(_joined(outline.sql, earlier), [target], spare)
         return _Edit(last.table.start, reference.column.end, texts) if texts else None
 
     def _join_for(self, outline: Outline, scope: Scope, reference: Reference, end: int) -> list[_Edit]:
         """For a column of a table that is not in the query: a join to it, and the column under that."""
         sql = outline.sql
         column = reference.column.text
-        alias, spare = itertools.islice(_free_aliases(sql), 2)
-        if (own := reference.qualifier) and not _named(own.text, scope.sources):
-            alias = sql[own.start : own.end]
+        own = reference.qualifier
         holders = [name for name, columns in self._columns.items() if column in columns]
         if own and own.text in holders:
             holders = [own.text]
+        alias, spare = itertools.islice(_free_aliases(sql), 2)
+        if not _has_aliases(outline):  # A model that writes none would not go on to use them.
+            spare = ""
+            alias = self.table_names[holders[0]] if len(holders) == 1 else alias
+        if own and not _named(own.text, scope.sources):
+            alias = sql[own.start : own.end]
         if scope.sources:
             targets = [Joined(name, alias) for name in holders]
             joins = self._joins.shortest(_joined(sql, scope.sources), targets, spare)
             texts = [f" INNER JOIN {join}" for join in joins]
         else:
-            texts = [f" FROM {self.table_names[name]} AS {alias}" for name in holders]
+            tables = [self.table_names[name] for name in holders]
+            texts = [f" FROM {table}" + ("" if table == alias else f" AS {alias}") for table in tables]
         written = f"{alias}.{sql[reference.column.start : reference.column.end]}"
         return (
             [_Edit(reference.start, reference.column.end, [written]), _Edit(end, end, texts)] if texts else []
@@ -188,18 +196,19 @@ def _cannot_resolve(reference: Reference, own: Scope) -> bool:
 
 
 def _renamed(sql: str, scope: Scope, reference: Reference) -> _Edit:
-    """The same column under a table that has it, or else any column in reach."""
+    """The same column under a table that has it, or one whose first word it is, or any column in reach."""
     column = reference.column.text
+    known = [name for source in scope.sources for name in source.columns or ()]
+    alike = {column} if column in known else {name for name in known if name.startswith(f"{column} ")}
     choices = []
-    holders = _holders(column, scope.sources)
-    for source in holders or scope.sources:
+    for source in scope.sources:
         columns = source.columns or {}
-        for name in [column] if holders else columns:
+        for name in (each for each in columns if each in alike or not alike):
             if source.alias:
                 choices.append(f"{sql[source.alias.start : source.alias.end]}.{columns[name]}")
             if len(_holders(name, scope.sources)) == 1:
                 choices.append(columns[name])
-    if not holders and reference.clause != "select":
+    if not alike and reference.clause != "select":
         choices += scope.aliases.values()
     return _Edit(reference.start, reference.column.end, choices)
 
@@ -210,6 +219,10 @@ def _joined(sql: str, sources: Sequence[FromItem]) -> list[Joined]:
         for each in sources
         if each.table and each.alias and each.is_stored
     ]
+
+
+def _has_aliases(outline: Outline) -> bool:
+    return any(each.alias != each.table for scope in outline.scopes for each in scope.sources)
 
 
 def _free_aliases(sql: str) -> Iterator[str]:

@@ -24,6 +24,9 @@ _CLOSING |= {"current_date", "current_time", "current_timestamp", "preceding", "
 _LINKING = {"and", "or", "is", "then", "else", "escape", "offset", "match"}
 _JOINING = {"natural", "left", "right", "full", "outer", "inner", "cross"}
 
+Columns = Mapping[str, str]
+"""How each column is written, by its name in lower case."""
+
 
 class Name(NamedTuple):
     text: str
@@ -48,8 +51,8 @@ class FromItem:
 
     table: Name | None
     alias: Name | None
-    columns: Mapping[str, str] | None
-    """How each column is written, by its name in lower case. None if they are not known."""
+    columns: Columns | None
+    """None if they are not known."""
     is_stored: bool = False
     """Whether it is a table or a view of the database."""
 
@@ -72,6 +75,9 @@ class Scope:
     sources_end: int | None = None
     """Where its FROM clause ends, once it has."""
 
+    def sources_in_reach(self) -> list[FromItem]:
+        return self.sources + (self.outer.sources_in_reach() if self.outer else [])
+
 
 class _Lexeme(NamedTuple):
     kind: str
@@ -82,19 +88,16 @@ class _Lexeme(NamedTuple):
 class Outline:
     """The scopes of `sql`. Unless it `is_whole`, a name at its end may still grow, and is left out."""
 
-    def __init__(
-        self, sql: str, tables: Mapping[str, Mapping[str, str]], *, is_whole: bool, dialect: Dialect
-    ) -> None:
-        """`tables` has each table's `FromItem.columns`, by its `name_key`."""
+    def __init__(self, sql: str, tables: Mapping[str, Columns], *, is_whole: bool, dialect: Dialect) -> None:
+        """`tables` is by `name_key`."""
         self.sql = sql
         self._tables = tables
         self._dialect = dialect
         self.scopes: list[Scope] = []
         self.functions: list[Name] = []
         self.unknown_tables: list[Name] = []
-        self.common_tables: dict[str, Mapping[str, str] | None] = {}
-        found = re.finditer(_LEXEME.format(string=dialect.string_pattern), sql, re.S)
-        self._lexemes = [_lexeme(each) for each in found if each[0][:2] not in ("--", "/*")]
+        self.common_tables: dict[str, Columns | None] = {}
+        self._lexemes = lexemes(sql, dialect)
         if is_whole:
             self._lexemes.append(_Lexeme(";", Name(";", len(sql), len(sql))))
         elif self._lexemes and self._lexemes[-1].name.end == len(sql):
@@ -120,7 +123,7 @@ class Outline:
         self._at += 1
         return self._lexemes[self._at - 1].name
 
-    def _query(self, outer: Scope | None) -> Mapping[str, str] | None:
+    def _query(self, outer: Scope | None) -> Columns | None:
         """Reads to the closing bracket or the end. Returns at least the columns that the query gives."""
         scopes: list[Scope] = []
         if self._word() == "with":
@@ -258,6 +261,12 @@ class Outline:
             self.functions.append(name)
         elif self._kind() and (qualifier or not may_be_text):
             scope.references.append(Reference(qualifier, name, scope.clause))
+
+
+def lexemes(sql: str, dialect: Dialect) -> list[_Lexeme]:
+    """All but the comments."""
+    found = re.finditer(_LEXEME.format(string=dialect.string_pattern), sql, re.S)
+    return [_lexeme(each) for each in found if each[0][:2] not in ("--", "/*")]
 
 
 def _lexeme(found: re.Match[str]) -> _Lexeme:

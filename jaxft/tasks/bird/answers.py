@@ -57,6 +57,9 @@ class SqlRules:
         closing = f"\n{reasoning.CLOSE}" if reasoning.is_cut_short(answer) else ""
         return f"{closing}\n```sql\nSELECT" if answer.strip() else "SELECT"
 
+    def tidy(self, part: str) -> str:
+        return self._repairer.respelled(part)
+
     def check(self, part: str) -> Repair | None:
         mistake = self._repairer.check(part)
         return Repair(*mistake) if mistake else None

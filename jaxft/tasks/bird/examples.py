@@ -9,13 +9,14 @@ from jaxft.sql import hiding
 from jaxft.sql.engines import dialect_of, open_engine
 from jaxft.sql.engines.addresses import Address
 from jaxft.sql.engines.schema import Column, ForeignKey, Table
+from jaxft.sql.mentions import MentionFinder
 from jaxft.sql.values import Match, match_values
 from jaxft.system import cache
 from jaxft.tasks.base import Context, Example
 from jaxft.tasks.bird.answers import in_form
 from jaxft.tasks.bird.descriptions import describe
 from jaxft.tasks.bird.fitting import PromptFitter
-from jaxft.tasks.bird.prompt import Compact, CreateTable, Detail, Style, Templated
+from jaxft.tasks.bird.prompt import Compact, CreateTable, Detail, Hints, Style, Templated
 from jaxft.tasks.bird.question_files import Question
 
 
@@ -58,6 +59,7 @@ class ExampleMaker:
     descriptions: bool
     example_values: int
     matched_values: int
+    matched_names: int
     narrow_values: bool
     exclude_columns: Sequence[str]
     encoding: str
@@ -89,11 +91,11 @@ class ExampleMaker:
         database = questions[0].database
         snapshot = self.snapshot(database, questions, kept)
         context.notes.update(snapshot.notes)
-        matches = [snapshot.matches.get(cache.digest(self._mentions(each)), []) for each in questions]
         questions = [self._as_trained(question) for question in questions]
+        hints = list(self._hints(questions, snapshot))
         detail = Detail(descriptions=self.prompt != "compact", values=self._value_count)
         fitter = PromptFitter(snapshot.tables, self._style(questions[0]), detail, context)
-        for question, turns in zip(questions, fitter.prompts(questions, matches), strict=True):
+        for question, turns in zip(questions, fitter.prompts(questions, hints), strict=True):
             thought = {"reasoning_content": question.reasoning} if question.reasoning else {}
             answer = [{"role": "assistant", "content": question.sql, **thought}] if question.sql else []
             info = {
@@ -105,6 +107,18 @@ class ExampleMaker:
                 "database": str(database.absolute()),
             }
             yield Example([*turns, *answer], info | ({"generated": True} if question.is_generated else {}))
+
+    def _hints(self, questions: Sequence[Question], snapshot: Snapshot) -> Iterator[Hints]:
+        dialect = dialect_of(questions[0].database)
+        finder = MentionFinder(snapshot.tables, dialect) if self.matched_names else None
+        for question in questions:
+            matches = tuple(snapshot.matches.get(cache.digest(self._mentions(question)), ()))
+            if finder:
+                yield Hints(
+                    matches, finder.find(question.question, question.evidence, matches, self.matched_names)
+                )
+            else:
+                yield Hints(matches)
 
     @property
     def _value_count(self) -> int:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxft.sql.engines.schema import Table
-from jaxft.sql.values import Match
+from jaxft.sql.mentions import words_of
 from jaxft.tasks.base import Context
-from jaxft.tasks.bird.prompt import Detail, Style, Turns
+from jaxft.tasks.bird.prompt import Detail, Hints, Style, Turns
 from jaxft.tasks.bird.question_files import Question
 from jaxft.tasks.lengths import shortened
 
@@ -19,13 +18,11 @@ _BARE = Detail(types=False)
 # Schema, question and answer are counted apart, and tokens can split differently where they meet.
 _MARGIN = 4
 _BETWEEN_TURNS = " ." * 16  # As many tokens as a chat template may put around a system turn.
-_LARGEST_SHARE_OF_VALUES = 0.25
+_LARGEST_SHARE_OF_HINTS = 0.25
 
 
 def _words(text: str) -> frozenset[str]:
-    """Splits snake_case and camelCase, and makes plurals singular."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
-    return frozenset(re.sub(r"ie$", "y", word.removesuffix("s")) for word in words) - {""}
+    return frozenset(words_of(text))
 
 
 class _Pruner:
@@ -130,7 +127,7 @@ class PromptFitter:
         self.detail = detail
         self._schema = functools.cache(self._write_schema)
 
-    def prompts(self, questions: Sequence[Question], matches: Sequence[Sequence[Match]]) -> list[Turns]:
+    def prompts(self, questions: Sequence[Question], hints: Sequence[Hints]) -> list[Turns]:
         context = self.context
 
         def count(texts: Iterable[str]) -> list[int]:
@@ -138,15 +135,17 @@ class PromptFitter:
                 [shortened(text, context.max_length, context.tokenize) for text in texts]
             )
 
-        sizes = count(self._without_schema(question, ()) for question in questions)
+        sizes = count(self._without_schema(question, Hints()) for question in questions)
         answer_sizes = count(map(self._answer, questions))
         prompts = []
-        for question, found, size, answer_size in zip(questions, matches, sizes, answer_sizes, strict=True):
+        for question, found, size, answer_size in zip(questions, hints, sizes, answer_sizes, strict=True):
             budget = context.room - size - max(context.answer_room, answer_size) - _MARGIN
             shown, cost = self._affordable(question, found, size, budget)
-            if len(shown) < len(found):
-                context.notes["prompts lost matched values to fit model.max_length"] += 1
-            asked = [question.evidence, question.question, *(f"{each.table} {each.column}" for each in shown)]
+            if shown != found:
+                lost = "values" if shown.matches != found.matches else "names"
+                context.notes[f"prompts lost matched {lost} to fit model.max_length"] += 1
+            asked = [question.evidence, question.question, shown.names()]
+            asked += [f"{each.table} {each.column}" for each in shown.matches]
             schema, loss = self._fit_schema(" ".join(asked), budget - cost)
             if loss:
                 context.notes[f"schemas shrunk to fit model.max_length: {loss}"] += 1
@@ -182,16 +181,15 @@ class PromptFitter:
             return f"<think>\n{question.reasoning}\n</think>\n\n{question.sql}"
         return question.sql
 
-    def _without_schema(self, question: Question, matches: Sequence[Match]) -> str:
-        turns = self.style.turns("", question.question, question.evidence, matches)
+    def _without_schema(self, question: Question, hints: Hints) -> str:
+        turns = self.style.turns("", question.question, question.evidence, hints)
         return _BETWEEN_TURNS.join(turn["content"] for turn in turns)
 
-    def _affordable(
-        self, question: Question, matches: Sequence[Match], size: int, budget: int
-    ) -> tuple[Sequence[Match], int]:
-        """The best matches that do not crowd out the schema, and the tokens that they add to `size`."""
-        for count in range(len(matches), 0, -1):
-            cost = self.context.count_tokens([self._without_schema(question, matches[:count])])[0] - size
-            if cost <= _LARGEST_SHARE_OF_VALUES * budget or self._schema(self.detail)[1] <= budget - cost:
-                return matches[:count], cost
-        return (), 0
+    def _affordable(self, question: Question, hints: Hints, size: int, budget: int) -> tuple[Hints, int]:
+        """The best hints that do not crowd out the schema, and the tokens that they add to `size`."""
+        fewer = [Hints(hints.matches[:count]) for count in range(len(hints.matches), 0, -1)]
+        for shown in [hints, *fewer] if hints.names() else fewer:
+            cost = self.context.count_tokens([self._without_schema(question, shown)])[0] - size
+            if cost <= _LARGEST_SHARE_OF_HINTS * budget or self._schema(self.detail)[1] <= budget - cost:
+                return shown, cost
+        return Hints(), 0

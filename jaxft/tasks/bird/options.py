@@ -23,6 +23,7 @@ _EXPORTED = (
     "descriptions",
     "example_values",
     "matched_values",
+    "matched_names",
     "narrow_values",
     "exclude_columns",
     "constrain",
@@ -74,6 +75,8 @@ class BirdOptions(Task):
     """Values shown for each column; 0 shows none."""
     matched_values: int = 0
     """The most cell values to show that the question mentions; 0 shows none."""
+    matched_names: int = 0
+    """The most columns to list that the question mentions, with the joins between them; 0 lists none."""
     narrow_values: bool = True
     """Where a question or its evidence says `column = 'value'`, match that value in no other column."""
     table_names: bool = False
@@ -123,7 +126,7 @@ class BirdOptions(Task):
             self.template = prompt.read_template(self.template)
         if not 0 <= self.example_values <= SCANNED_ROWS:
             raise UserError(f"example_values is {self.example_values}. Use 0 (none) to {SCANNED_ROWS}.")
-        for name in ("matched_values", "holdout_databases"):
+        for name in ("matched_values", "matched_names", "holdout_databases"):
             if getattr(self, name) < 0:
                 raise UserError(f"{name} is {getattr(self, name)}. Use 0 (none) or more.")
         if self.holdout is not None and not 0 <= self.holdout < 1:
@@ -139,6 +142,8 @@ class BirdOptions(Task):
             raise UserError(f"prompt is {self.prompt!r}. Use 'create_table' or 'compact'.")
         if self.prompt == "compact" and self.descriptions:
             raise UserError("The compact prompt has no descriptions. Set descriptions to False.")
+        if self.prompt == "compact" and self.matched_names:
+            raise UserError("The compact prompt has no matched names. Set matched_names to 0.")
         if not 0 < self.timeout < math.inf:
             raise UserError(f"timeout is {self.timeout}. Use a number of seconds above 0.")
         if self.r_ves:

@@ -5,12 +5,13 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxft.errors import UserError, first_line
 from jaxft.readers import files
 from jaxft.sql.engines.dialect import Dialect
 from jaxft.sql.engines.schema import Column, ForeignKey, Table, shorten
+from jaxft.sql.mentions import Mentions
 from jaxft.sql.values import Match
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Turns = list[dict[str, str]]
 Quote = Callable[[str], str]
 
-_VARIABLES = ("schema", "question", "evidence", "values", "dialect")
+_VARIABLES = ("schema", "question", "evidence", "values", "names", "dialect")
 
 
 def instruction(dialect: str) -> str:
@@ -33,6 +34,18 @@ class Detail:
     descriptions: bool = False
     values: int = 0
     types: bool = True
+
+
+class Hints(NamedTuple):
+    """What a question mentions of the database."""
+
+    matches: Sequence[Match] = ()
+    mentions: Mentions = Mentions()
+
+    def names(self) -> str:
+        """Lines to follow the question."""
+        lines = {"Columns": ", ".join(self.mentions.columns), "Tables": self.mentions.tables}
+        return "".join(f"\n{label}: {text}" for label, text in lines.items() if text)
 
 
 def _names(names: Iterable[str], quote: Quote) -> str:
@@ -105,10 +118,10 @@ class CreateTable:
     def column(self, table: Table, column: Column, detail: Detail) -> str:
         return _definition(table, column, detail, self.dialect.quote) + ",\n"
 
-    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
-        values = f"Values: {conditions(matches, self.dialect.quote)}\n" if matches else ""
+    def turns(self, schema: str, question: str, evidence: str, hints: Hints) -> Turns:
+        values = f"Values: {conditions(hints.matches, self.dialect.quote)}\n" if hints.matches else ""
         hint = f"Evidence: {evidence}\n" if evidence else ""
-        return [{"role": "user", "content": f"{schema}{values}{hint}Question: {question}"}]
+        return [{"role": "user", "content": f"{schema}{values}{hint}Question: {question}{hints.names()}"}]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +141,10 @@ class Compact:
     def column(self, table: Table, column: Column, detail: Detail) -> str:
         return f" , {column.name.lower()}"
 
-    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
+    def turns(self, schema: str, question: str, evidence: str, hints: Hints) -> Turns:
         hint = f" evidence: {evidence};" if self.has_evidence else ""
         # Matched values keep their case: they are then the only place that shows how a literal is spelled.
-        values = f" ; values: {conditions(matches, self.dialect.quote)}" if matches else ""
+        values = f" ; values: {conditions(hints.matches, self.dialect.quote)}" if hints.matches else ""
         return [{"role": "user", "content": f"{question} ;{hint} schema: ".lower() + schema + values}]
 
 
@@ -142,8 +155,9 @@ class Templated(CreateTable):
     def schema(self, tables: Sequence[Table], detail: Detail) -> str:
         return "".join(self.table(table, detail) for table in tables).rstrip("\n")
 
-    def turns(self, schema: str, question: str, evidence: str, matches: Sequence[Match]) -> Turns:
-        values = schema, question, evidence, conditions(matches, self.dialect.quote), self.dialect.name
+    def turns(self, schema: str, question: str, evidence: str, hints: Hints) -> Turns:
+        matched = conditions(hints.matches, self.dialect.quote)
+        values = schema, question, evidence, matched, hints.names().strip(), self.dialect.name
         try:
             written = _compiled(self.template).make_module(dict(zip(_VARIABLES, values, strict=True)))
         except Exception as error:  # A template can raise anything.

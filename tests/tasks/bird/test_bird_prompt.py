@@ -37,6 +37,20 @@ def test_the_schema_comes_first_and_is_the_same_for_every_question(tmp_path):
     assert "--" not in prompt_of(load(tmp_path, "validation", example_values=0)[0][0])
 
 
+def test_matched_names_follow_the_question_and_leave_out_what_is_excluded(tmp_path):
+    make_split(tmp_path, "dev", [record(question="Which city pays which unit price?")])
+
+    def ending(**options):
+        return prompt_of(load(tmp_path, "validation", matched_names=8, **options)[0][0]).partition("?")[2]
+
+    assert ending() == (
+        "\nColumns: customer.city, `order`.`Unit Price`"
+        "\nTables: `order` JOIN customer ON `order`.customer_id = customer.id"
+    )
+    assert ending(exclude_columns=("customer.city",)) == "\nColumns: `order`.`Unit Price`\nTables: `order`"
+    assert ending(template="{{ question }} {{ names }}") == ending().replace("\n", " ", 1)
+
+
 def test_the_schema_text_rebuilds_awkward_names_and_composite_keys(tmp_path):
     script = """
     CREATE TABLE "transaction" ("a`b" int, "current_date" text, "2 %" real, PRIMARY KEY ("2 %", "a`b"));
