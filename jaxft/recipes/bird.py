@@ -88,6 +88,7 @@ def use_granite(config: ConfigDict) -> None:
 def _small(config: ConfigDict) -> None:
     use_granite(config)
     config.tasks.bird.path = "data/bird"
+    config.tasks.bird.matched_names = 8
     config.tasks.bird.holdout_databases = 1
     config.tasks.bird.constrain = True  # Its scores rest on it, so a model that cannot have it is refused.
     config.data.max_examples_per_tree = 16
