@@ -65,7 +65,7 @@ def plan_job(
         objective = objective.with_keys({chosen.WARMUP: defaults.warmup_steps(stream.steps)})
     config = objective.config
     summaries.describe_choices({name: chosen.values(config)[name] for name in unset}, are_kept=bool(began))
-    if chosen.RATE in unset and not reads_weights:
+    if chosen.RATE in unset and not reads_weights and defaults.follows_weights(config.adapter):
         terminal.say(
             "The weights are not downloaded. If they are unusually large, training raises that rate."
         )

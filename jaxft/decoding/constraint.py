@@ -123,30 +123,35 @@ class Constraint:
             return
         self.draft = list(self.tokens)
         self.is_done = self._rules.accepts(self._read(self.tokens))
-        if not self.is_done and (tidied := self._tidied()):
-            self.tokens = tidied
-            self.is_done = self._rules.accepts(self._read(tidied))
         if self.is_done:
             return
-        draft = [*self.tokens, *stop]
-        self.tokens = []
-        self.steps = 0
-        for token in draft:
+        starts = (self._opening(end) for end in range(1, len(self.tokens) + 1))
+        first, lead = next(filter(None, starts), (len(self.tokens), ""))
+        if tidied := self._tidied(first, lead):
+            self.tokens[first:] = tidied
+            self.is_done = self._rules.accepts(self._read(self.tokens))
+        if self.is_done:
+            return
+        part = [*self.tokens[first:], *stop]
+        del self.tokens[first:]
+        self.steps = first
+        for token in part:
             if self._repairs or not self.allows(token):
                 break
             self.advance(token)
 
-    def _tidied(self) -> list[int]:
-        """The draft's tokens with its part tidied, or none if that changes nothing."""
-        starts = (self._opening(end) for end in range(1, len(self.tokens) + 1))
-        if not (start := next(filter(None, starts), None)):
-            return []
-        first, lead = start
+    def _tidied(self, first: int, lead: str) -> list[int]:
+        """The tokens from `first` on, tidied. Empty if that changes nothing, or more than it should.
+
+        A tokenizer may normalise a string in the part, or read it as a control token.
+        """
         written = self._text(first)
         tidied = lead + self._rules.tidy(written[len(lead) :])
-        return (
-            [] if tidied == written else self.tokens[:first] + self._vocabulary.tokenizer.tokenize_str(tidied)
-        )
+        tokenizer = self._vocabulary.tokenizer
+        tokens: list[int] = tokenizer.tokenize_str(tidied)
+        gains_control = any(map(tokenizer.is_special_token, {*tokens} - {*self.tokens[first:]}))
+        is_exact = tokenizer.decode_bytes(tokens) == tidied.encode() and not gains_control
+        return tokens if is_exact and tidied != written else []
 
     def _matchers(self) -> list[Any]:
         return [matcher for matcher in (self._syntax, self._guide) if matcher]

@@ -216,10 +216,14 @@ def fingerprint(tensors: dict[str, Stored]) -> str:
 
 
 def usual_size(tensors: dict[str, Stored]) -> float:
-    """The median of the matrices' root mean squares, by a few rows of each."""
-    matrices = (each for each in tensors.values() if len(each.shape) == 2)
-    samples = (each.read([slice(0, _SAMPLED_ROWS)]).astype(np.float32) for each in matrices)
-    return float(np.median([np.sqrt(np.mean(np.square(each))) for each in samples]))
+    """The median of the matrices' root mean squares, by a few rows of each. 0 if there is none.
+
+    It passes over what is no usable matrix, for the checks of a checkpoint to name.
+    """
+    matrices = (each for each in tensors.values() if len(each.shape) == 2 and each.format in _DTYPES)
+    samples = (each.read([slice(0, _SAMPLED_ROWS)]).astype(np.float64) for each in matrices)
+    sizes = [np.sqrt(np.mean(np.square(each))) for each in samples if each.size and np.isfinite(each).all()]
+    return float(np.median(sizes or [0]))
 
 
 def require_finite(name: str, array: np.ndarray) -> None:

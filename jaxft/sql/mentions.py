@@ -12,6 +12,7 @@ from jaxft.sql.engines.schema import Table, name_parts
 from jaxft.sql.values import COMMON_WORDS, Match
 
 _LONGEST_NAME = 8
+_MOST_CHARACTERS = 5000  # Of a question, and of its evidence. The work grows with their product.
 _MOST_CANDIDATES = 2
 _WEIGHT_OF_ONE_WORD = 0.6
 _TIE_BREAK = 0.01
@@ -84,7 +85,7 @@ class MentionFinder:
 
     def find(self, question: str, evidence: str, matches: Sequence[Match], most: int) -> Mentions:
         """At most `most` columns, and as many tables besides those that only link them."""
-        words = _naming_words(question, evidence, matches)
+        words = _naming_words(question[:_MOST_CHARACTERS], evidence[:_MOST_CHARACTERS], matches)
         mentions = sorted(self._mentions(words))
         by_value: defaultdict[str, list[Place]] = defaultdict(list)
         for match in matches:

@@ -42,13 +42,17 @@ _ROW_UNIT = 256  # Every kernel and mesh can divide it.
 def learning_rate(width: int, weight_size: float, adapter: AdapterConfig, share: float) -> float:
     """`share` is the objective's part of the rate for a full batch. The result has two significant digits."""
     rate = _FULL_RATE * (_USUAL_WIDTH / max(width, _LEAST_WIDTH)) ** _WIDTH_EXPONENT
-    if adapter.kind != "prefix" and weight_size > _USUAL_WEIGHT_SIZE:
+    if follows_weights(adapter) and weight_size > _USUAL_WEIGHT_SIZE:
         rate *= min(weight_size, _LARGEST_WEIGHT_SIZE) / _USUAL_WEIGHT_SIZE
     if adapter.kind == "lora":
         rate *= _LORA_FACTOR * _USUAL_ALPHA / max(adapter.alpha, _LEAST_ALPHA)
     elif adapter.kind == "prefix":
         rate = rate * _LORA_FACTOR if adapter.prefix_hidden else _PREFIX_RATE
     return float(f"{rate * share:.2g}")
+
+
+def follows_weights(adapter: AdapterConfig) -> bool:
+    return adapter.kind != "prefix"
 
 
 def share_for_batch(examples_in_a_step: float) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import runs
 import tiny
+import tokenizers
 import torch
 import transformers
 from bird_folders import make_database, make_split, record
@@ -132,6 +133,29 @@ def test_a_failed_draft_is_tidied_without_asking_the_model(shop, form, table, is
     tidied = form.format("SELECT `Unit Price` FROM `order`")
     assert (constraint.is_done, constraint.draft) == (is_done, draft)
     assert tokenizer.decode(constraint.tokens).startswith(tidied if is_done else tidied.removesuffix("\n```"))
+
+
+@pytest.mark.parametrize("text", ["a</s>", "<end>", "e\u0301"])
+def test_tidying_keeps_a_string_that_the_tokenizer_would_read_otherwise(shop, text):
+    tokenizer = tiny.byte_tokenizer(TRAINED_ON)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    constraint = Constraint(vocabulary, shop[2], tokenizer.decode)
+    draft = vocabulary.tokenizer.greedy_tokenize(f"SELECT '{text}' FROM order")
+    for token in [*draft, tokenizer.eos_token_id]:
+        constraint.advance(token)
+    assert tokenizer.decode(constraint.tokens).startswith(f"SELECT '{text}'")
+    assert not {*constraint.tokens} & tokenizer.added_tokens_decoder.keys()
+
+
+def test_a_failed_drafts_reasoning_is_read_once_for_each_token(shop):
+    vocabulary, tokenizer, rules = shop
+    reads = []
+    constraint = Constraint(vocabulary, rules, lambda ids: reads.append(len(ids)) or tokenizer.decode(ids))
+    draft = tokenizer.encode(f"<think>{'x' * 100}</think>\nSELECT nothing FROM customer")
+    for token in [*draft, tokenizer.eos_token_id]:
+        constraint.advance(token)
+    assert reads.count(50) == 1 and constraint.steps >= len(constraint.tokens) > 100
 
 
 class Script:

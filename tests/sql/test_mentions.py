@@ -84,6 +84,12 @@ def test_no_more_are_listed_than_asked_for(database):
     assert found == Mentions(["guest.firstname"], "guest")
 
 
+def test_only_the_start_of_a_huge_question_or_evidence_is_read(database):
+    padding = " x refers to y;" * 10_000
+    found = finder(database).find(f"Rainfall?{padding} price", f"{padding} height", [], 8)
+    assert found == Mentions(["weather.rainfall"], "weather")
+
+
 def test_on_birds_questions_what_is_listed_is_a_query_that_compiles(shared_data):
     folder = shared_data / "bird/train"
     questions = json.loads((folder / "train.json").read_text())

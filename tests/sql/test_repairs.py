@@ -150,6 +150,20 @@ def test_a_name_whose_case_counts_gets_its_quotes():
     assert tidied == 'SELECT "Album"."AlbumId", title FROM "Album"'
 
 
+def test_a_number_or_a_star_is_not_taken_for_the_column_of_that_name():
+    columns = [Column(f'"{name}"', "int", []) for name in ("2019", "1", "*", "2019 Sales")]
+    sql = "SELECT *, {} FROM t WHERE year = 2019 AND x > 1.5"
+    respelled = Repairer([Table("t", columns, [], [])], PostgresDialect()).respelled
+    assert respelled(sql.format("2019 Sales")) == sql.format('"2019 Sales"')
+
+
+def test_a_misspelt_table_stays_in_its_schema():
+    tables = [Table(name, [], [], []) for name in ("order_items", "archive.order_items")]
+    respelled = Repairer(tables, PostgresDialect()).respelled
+    assert respelled("SELECT 1 FROM archive.OrderItems") == "SELECT 1 FROM archive.order_items"
+    assert respelled("SELECT 1 FROM public.OrderItems") == "SELECT 1 FROM order_items"
+
+
 def test_another_error_blames_the_word_that_sqlite_names(database):
     sql = "SELECT name FROM pupil WHERE COUNT(id) > 1"
     assert SqlRules(database).finish(sql) == Repair(sql.index("COUNT"))

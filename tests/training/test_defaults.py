@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import runs
+import safetensors.numpy
 from benchmarking.shapes import SHAPES, write_model
 from bird_folders import make_database, make_table
 
@@ -20,6 +21,7 @@ from jaxft.config.keys import AdapterConfig
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.rows import Packing
 from jaxft.errors import UserError
+from jaxft.hf import tensors
 from jaxft.runs.folder import RunFolder
 from jaxft.runs.identity import choose_folder, job_folder
 from jaxft.training import defaults, optimizer
@@ -86,6 +88,22 @@ def test_large_weights_raise_the_rate_and_a_small_batch_lowers_it():
     assert [defaults.share_for_batch(count) ** 2 for count in (1, 32, 999)] == pytest.approx(
         [1 / 8, 1 / 4, 1]
     )
+
+
+def test_the_weights_size_passes_over_what_is_no_usable_matrix(tmp_path):
+    def size(**arrays):
+        safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
+        return tensors.usual_size(tensors.list_folder(tmp_path))
+
+    odd = {"ids": np.ones((1, 4), int), "empty": np.ones((0, 4)), "nan": np.full((2, 2), np.nan)}
+    assert size(**odd, norm=np.ones(4)) == 0
+    assert size(**odd, matrix=np.full((3, 4), -0.5, np.float16)) == 0.5
+
+
+@pytest.mark.parametrize("kind", ["lora", "prefix"])
+def test_a_plan_without_weights_says_so_only_where_they_count(plan, kind, capsys):
+    plan("sft", count=4, length=30, adapter__kind=kind)
+    assert ("training raises that rate" in capsys.readouterr().out) == (kind == "lora")
 
 
 @pytest.mark.parametrize(("size", "expected"), [("7b", 1.1e-4), ("32b", 8.5e-5)])
@@ -185,13 +203,13 @@ def test_a_run_stores_its_choices_keeps_them_and_is_told_from_a_sweeps_others(
     run = api.train(config, keys).folder
     record = RunFolder(run).existing_record()
     values = chosen.values(record.config)
-    assert [*values.values()] == [5.1e-4, 0, 1, 128] and record.run.chosen == [*values]
+    assert [*values.values()] == [5.1e-3, 0, 1, 128] and record.run.chosen == [*values]
     assert api.train(config, keys | {"train.steps": 10}).folder == run
-    assert "Keeping optimizer.learning_rate=0.00051, optimizer.warmup_steps=0" in capsys.readouterr().out
+    assert "Keeping optimizer.learning_rate=0.0051, optimizer.warmup_steps=0" in capsys.readouterr().out
     assert RunFolder(run).existing_record().run.chosen == [*values]
     assert api.evaluate(run=run).scores["echo/loss"] == pytest.approx(runs.results(run)["echo/loss"])
     keys["train.steps"] = 10
-    assert folder_for({chosen.RATE: 5.1e-4}) == run
+    assert folder_for({chosen.RATE: 5.1e-3}) == run
     assert len({run, folder_for({chosen.RATE: 2e-4}), folder_for({chosen.ROWS: 8})}) == 3
     sibling = shutil.copytree(run, f"{run}-0123abcd")
     runs.edit_json(run / "config.json", run=dataclasses.asdict(record.run) | {"chosen": []})

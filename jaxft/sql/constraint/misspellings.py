@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from jaxft.sql.constraint.scopes import Columns, Name, Outline, Reference, Scope, lexemes
 from jaxft.sql.engines.dialect import Dialect
-from jaxft.sql.engines.schema import name_parts
+from jaxft.sql.engines.schema import name_key, name_parts
 
 _BEFORE_A_NAME = {"select", "distinct", "from", "join", "on", "where", "by", "having", "and", "or", "not"}
 _BEFORE_A_NAME |= {"case", "when", "then", "else", "(", ",", ".", "=", "<", ">", "+", "-", "/", "|"}
 # After one of the above, these are keywords although a column may have their name.
 _KEYWORDS = {"select", "distinct", "all", "case", "when", "not", "null", "exists", "in", "like", "between"}
+# Without quotes, such a name is a number or a sign, which is likely what the query means.
+_ARITHMETIC = re.compile(r"[-+*/.]*[0-9.]*")
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\s_]", "", name.lower())
+    return "".join(name.lower().replace("_", "").split())
 
 
 def _is_only_foreign(name: str) -> bool:
@@ -24,9 +26,8 @@ def _is_only_foreign(name: str) -> bool:
 
 def _alike(name: Name, known: Iterable[Columns]) -> str:
     """How the one known name with the same letters is written. Empty if there is none, or the name itself."""
-    found = {
-        key: each for names in known for key, each in names.items() if _letters(key) == _letters(name.text)
-    }
+    letters = _letters(name.text)
+    found = {key: each for names in known for key, each in names.items() if _letters(key) == letters}
     return next(iter(found.values())) if len(found) == 1 and name.text not in found else ""
 
 
@@ -40,7 +41,9 @@ class Speller:
         self._dialect = dialect
         written = [*tables.values(), *(each for names in columns.values() for each in names.values())]
         self._quoted = {bare: each for each in written if (bare := ".".join(name_parts(each))) != each}
-        needed = (bare for bare in self._quoted if bare and not _is_only_foreign(bare))
+        needed = (
+            bare for bare in self._quoted if not (_ARITHMETIC.fullmatch(bare) or _is_only_foreign(bare))
+        )
         longest_first = sorted(needed, key=len, reverse=True)
         self._unquoted = re.compile(rf"(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})(?![\w(])")
 
@@ -74,7 +77,8 @@ class Speller:
 
     def _other_spellings(self, outline: Outline) -> Iterator[tuple[Name, str]]:
         for name in outline.unknown_tables:
-            yield name, _alike(name, [self._tables])
+            with_schema = name._replace(text=name_key(outline.sql[name.start : name.end]))
+            yield name, _alike(with_schema, [self._tables]) or _alike(name, [self._tables])
         for scope in outline.scopes:
             for reference in scope.references:
                 yield from self._in_reference(reference, scope, outline)

@@ -141,9 +141,10 @@ class PromptFitter:
         for question, found, size, answer_size in zip(questions, hints, sizes, answer_sizes, strict=True):
             budget = context.room - size - max(context.answer_room, answer_size) - _MARGIN
             shown, cost = self._affordable(question, found, size, budget)
-            if shown != found:
-                lost = "values" if shown.matches != found.matches else "names"
-                context.notes[f"prompts lost matched {lost} to fit model.max_length"] += 1
+            if len(shown.matches) < len(found.matches):
+                context.notes["prompts lost matched values to fit model.max_length"] += 1
+            elif shown.names() != found.names():
+                context.notes["prompts lost matched names to fit model.max_length"] += 1
             asked = [question.evidence, question.question, shown.names()]
             asked += [f"{each.table} {each.column}" for each in shown.matches]
             schema, loss = self._fit_schema(" ".join(asked), budget - cost)

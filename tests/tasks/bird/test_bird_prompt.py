@@ -51,6 +51,11 @@ def test_matched_names_follow_the_question_and_leave_out_what_is_excluded(tmp_pa
     assert ending(template="{{ question }} {{ names }}") == ending().replace("\n", " ", 1)
 
 
+def test_a_question_that_mentions_no_name_has_lost_none(tmp_path):
+    make_split(tmp_path, "dev", [record(question="Why?")])
+    assert not any("lost" in note for note in load(tmp_path, "validation", matched_names=8)[1])
+
+
 def test_the_schema_text_rebuilds_awkward_names_and_composite_keys(tmp_path):
     script = """
     CREATE TABLE "transaction" ("a`b" int, "current_date" text, "2 %" real, PRIMARY KEY ("2 %", "a`b"));
