@@ -60,7 +60,7 @@ def plan_job(
     metric = ranking_metric(config.checkpoint.metric, validation, config.evaluation.passkeys, own_scores)
     stream = plan_stream(objective, train)
     if objective.config.optimizer.learning_rate is None:
-        objective = objective.with_keys({chosen.RATE: _rate_by_rule(objective, stream, reads_weights)})
+        objective = objective.with_keys({chosen.RATE: _rate_by_rule(objective, train, stream, reads_weights)})
     if objective.config.optimizer.warmup_steps is None:
         objective = objective.with_keys({chosen.WARMUP: defaults.warmup_steps(stream.steps)})
     config = objective.config
@@ -73,12 +73,10 @@ def plan_job(
     return Job(config, adapted, objective, train, validation, metric, stream)
 
 
-def _rate_by_rule(objective: Objective, stream: Stream, reads_weights: bool) -> float:
+def _rate_by_rule(objective: Objective, train: Splits, stream: Stream, reads_weights: bool) -> float:
     base = objective.adapted.base
     weight_size = usual_size(base.tensors) if reads_weights else 0
-    share = objective.rate_share or defaults.share_for_batch(
-        sum(stream.mixture.counts) / stream.first_steps[1]
-    )
+    share = objective.share_of_rate(train, stream.packing)
     return defaults.learning_rate(base.declared_spec.width, weight_size, objective.config.adapter, share)
 
 

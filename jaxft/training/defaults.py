@@ -55,8 +55,12 @@ def follows_weights(adapter: AdapterConfig) -> bool:
     return adapter.kind != "prefix"
 
 
-def share_for_batch(examples_in_a_step: float) -> float:
-    return math.sqrt(min(max(examples_in_a_step, _FEWEST_EXAMPLES) / _EXAMPLES_IN_A_STEP, 1))
+def examples_in_a_step(sample: Sequence[TokenSequence], packing: Packing, rows: int) -> float:
+    return len(sample) * min(rows / len(_rows(sample, packing)), 1)
+
+
+def share_for_batch(examples: float) -> float:
+    return math.sqrt(min(max(examples, _FEWEST_EXAMPLES) / _EXAMPLES_IN_A_STEP, 1))
 
 
 def warmup_steps(steps: int) -> int:

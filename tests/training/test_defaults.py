@@ -126,6 +126,12 @@ def test_much_data_gives_about_128_examples_in_a_step(plan):
     assert (job.config.train.rows_per_step, job.config.data.row_length) == (128, 1024)
 
 
+def test_the_rate_follows_the_examples_in_a_step(plan):
+    keys = {"data__packing": "none", "count": 200, "length": 30}
+    jobs = (plan("sft", train__rows_per_step=rows, **keys) for rows in (4, 32, 512))
+    assert [job.config.optimizer.learning_rate for job in jobs] == [1.1e-4, 1.6e-4, 3.2e-4]
+
+
 def test_dpo_on_a_large_model_is_near_trls_advice(plan):
     job = plan("dpo", count=200, length=300, answers=("chosen", "rejected"))
     assert job.stream.steps >= 100 and 5e-6 <= job.config.optimizer.learning_rate <= 1e-5

@@ -142,8 +142,6 @@ class BirdOptions(Task):
             raise UserError(f"prompt is {self.prompt!r}. Use 'create_table' or 'compact'.")
         if self.prompt == "compact" and self.descriptions:
             raise UserError("The compact prompt has no descriptions. Set descriptions to False.")
-        if self.prompt == "compact" and self.matched_names:
-            raise UserError("The compact prompt has no matched names. Set matched_names to 0.")
         if not 0 < self.timeout < math.inf:
             raise UserError(f"timeout is {self.timeout}. Use a number of seconds above 0.")
         if self.r_ves:

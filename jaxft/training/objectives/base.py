@@ -34,7 +34,7 @@ class Objective(abc.ABC):
     keeps_examples: ClassVar[bool] = False
     """Whether it needs the train split's conversations, and not only their tokens."""
     rate_share: ClassVar[float | None] = None
-    """Its usual learning rate, as a share of supervised training's on a full batch. None: by its batch."""
+    """A fixed `share_of_rate`. None: that follows the batch."""
 
     @property
     def new_tokens(self) -> int:
@@ -76,6 +76,13 @@ class Objective(abc.ABC):
             packing = dataclasses.replace(packing, row_length=length or packing.row_length)
         rows = defaults.rows_per_step(sample, packing, examples)
         return self.with_keys({chosen.ROWS: rows, chosen.ROW_LENGTH: length})
+
+    def share_of_rate(self, train: Splits, packing: Packing) -> float:
+        """Its learning rate, as a share of supervised training's on a full batch."""
+        if self.rate_share:
+            return self.rate_share
+        examples = defaults.examples_in_a_step(self._typical(train), packing, self.config.train.rows)
+        return defaults.share_for_batch(examples)
 
     def with_keys(self, values: Mapping[str, object]) -> Self:
         return dataclasses.replace(self, config=chosen.with_values(self.config, values))
