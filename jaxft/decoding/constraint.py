@@ -147,11 +147,13 @@ class Constraint:
         """
         written = self._text(first)
         tidied = lead + self._rules.tidy(written[len(lead) :])
+        if tidied == written:
+            return []
         tokenizer = self._vocabulary.tokenizer
         tokens: list[int] = tokenizer.tokenize_str(tidied)
         gains_control = any(map(tokenizer.is_special_token, {*tokens} - {*self.tokens[first:]}))
         is_exact = tokenizer.decode_bytes(tokens) == tidied.encode() and not gains_control
-        return tokens if is_exact and tidied != written else []
+        return tokens if is_exact else []
 
     def _matchers(self) -> list[Any]:
         return [matcher for matcher in (self._syntax, self._guide) if matcher]

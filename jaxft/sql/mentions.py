@@ -19,8 +19,6 @@ _TIE_BREAK = 0.01
 _GAP = "\0"
 _PARAPHRASE = re.compile(r"(?:^|(?<=;))([^;=]+?) refers? to")
 _STRING = re.compile(r"(?<!\w)'[^']*'(?!\w)")
-_OPERATIONS = {"count", "sum", "avg", "min", "max"}
-_OFTEN_NAMES = {"id", "name", "total"}
 
 
 class Place(NamedTuple):
@@ -49,6 +47,10 @@ def words_of(text: str) -> list[str]:
     """Splits snake_case and camelCase, and makes plurals singular."""
     words = re.findall(rf"[^\W_]+|{_GAP}", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
     return [re.sub(r"ie$", "y", word.removesuffix("s")) for word in words if word != "s"]
+
+
+_NO_PART_OF_A_NAME = frozenset(words_of(" ".join([*COMMON_WORDS, "count", "sum", "avg", "min", "max"])))
+_NO_WHOLE_NAME = _NO_PART_OF_A_NAME - {"id", "name", "total"}
 
 
 def _key(words: Iterable[str]) -> str:
@@ -81,7 +83,6 @@ class MentionFinder:
                 self._named[_key(words)].append(place)
                 for word in dict.fromkeys(words):
                     self._with_word[word].append(place)
-        self._vague = set(words_of(" ".join(COMMON_WORDS | _OPERATIONS)))
 
     def find(self, question: str, evidence: str, matches: Sequence[Match], most: int) -> Mentions:
         """At most `most` columns, and as many tables besides those that only link them."""
@@ -106,13 +107,14 @@ class MentionFinder:
             for start in range(len(words) - size + 1):
                 span = range(start, start + size)
                 phrase = words[start : start + size]
-                is_vague = (self._vague - _OFTEN_NAMES).issuperset(phrase) or not _key(phrase)
-                if (named := self._named.get(_key(phrase))) and used.isdisjoint(span) and not is_vague:
+                key = _key(phrase)
+                named = self._named.get(key)
+                if key and named and used.isdisjoint(span) and not _NO_WHOLE_NAME.issuperset(phrase):
                     used.update(span)
                     is_short = len(self._words[named[0]]) == 1
                     yield _Mention(start, named, word=self._words[named[0]][0] if is_short else "")
         asked = set(words)
-        for word in asked - self._vague - {words[each] for each in used}:
+        for word in asked - _NO_PART_OF_A_NAME - {words[each] for each in used}:
             shares = {
                 place: sum(each in asked for each in self._words[place]) / len(self._words[place])
                 for place in self._with_word.get(word, ())
