@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from jaxft.sql.constraint.scopes import Columns, Name, Outline, Reference, Scope, lexemes
+from jaxft.sql.constraint.scopes import Columns, Name, Outline, Reference, Scope, lexemes, spliced
 from jaxft.sql.engines.dialect import Dialect
 from jaxft.sql.engines.schema import name_key, name_parts
 
@@ -96,6 +96,4 @@ class Speller:
 
 
 def _replaced(sql: str, edits: Iterable[tuple[Name, str]]) -> str:
-    for name, text in sorted(edits, key=lambda edit: edit[0].start, reverse=True):
-        sql = sql[: name.start] + text + sql[name.end :] if text else sql
-    return sql
+    return spliced(sql, [(name.start, name.end, text) for name, text in edits if text])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jaxft.sql.engines.dialect import Dialect
@@ -261,6 +261,13 @@ class Outline:
             self.functions.append(name)
         elif self._kind() and (qualifier or not may_be_text):
             scope.references.append(Reference(qualifier, name, scope.clause))
+
+
+def spliced(sql: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """Each edit is the start and the end of a piece of the query, and the text that replaces it."""
+    for start, end, text in sorted(edits, reverse=True):
+        sql = sql[:start] + text + sql[end:]
+    return sql
 
 
 def lexemes(sql: str, dialect: Dialect) -> list[_Lexeme]:

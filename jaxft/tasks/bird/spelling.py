@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from jaxft.sql.constraint.scopes import FromItem, Outline, Reference, Scope
+from jaxft.sql.constraint.scopes import FromItem, Outline, Reference, Scope, spliced
 from jaxft.sql.engines.dialect import Dialect
 from jaxft.sql.engines.schema import name_parts
 from jaxft.tasks.bird.prompt import literal
@@ -46,9 +46,7 @@ def without_aliases(outline: Outline) -> str:
             name = sql[table.start : table.end]
             edits += [(each.start, each.end, name) for each in qualifiers if each and each.text == alias.text]
             edits.append((table.end, alias.end, ""))
-    for start, end, text in sorted(edits, reverse=True):
-        sql = sql[:start] + text + sql[end:]
-    return sql
+    return spliced(sql, edits)
 
 
 def respelled(outline: Outline, tables: Mapping[str, str], dialect: Dialect) -> str:
