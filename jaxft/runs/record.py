@@ -152,9 +152,14 @@ def _left_unset(values: Json) -> list[str]:
 
 
 def _upgrade_task(task: Json) -> Json:
-    is_text_to_sql = {"example_values", "holdout_databases"} <= task.keys()  # So is a user's subclass.
-    earlier = {"constrain": False, "narrow_values": not task.get("matched_values")} if is_text_to_sql else {}
-    return _task_defaults(task) | earlier | task
+    if _is_text_to_sql(task):
+        task = {"constrain": False, "narrow_values": not task.get("matched_values")} | task
+        task.pop("tables_first", None)  # It changed only the queries that were trained, and no prompt.
+    return _task_defaults(task) | task
+
+
+def _is_text_to_sql(task: Json) -> bool:
+    return {"example_values", "holdout_databases"} <= task.keys()  # So is a user's subclass.
 
 
 def _task_defaults(task: Json) -> Json:
@@ -177,8 +182,14 @@ def load_config(source: object, overrides: Mapping[str, Any]) -> tuple[str, Conf
         raise UserError(
             f"--config: {path} is not a run's config.json. For a model's, set model.name to its folder."
         )
+    values = _config_values(upgrade(stored, path))
+    if any(_is_text_to_sql(task) and task.get("tables_first") for task in stored["tasks"].values()):
+        raise UserError(
+            f"{path} sets tables_first, which jaxft no longer has. To score or export that run, use --run. "
+            "To train on from it, name it as adapter.load_from of a recipe."
+        )
     # The `overwrite` of the command that began the run must not wipe it again.
-    config = loading.resolve(_config_values(upgrade(stored, path)) | {"overwrite": False}, overrides)
+    config = loading.resolve(values | {"overwrite": False}, overrides)
     return "-".join(config.tasks), config
 
 

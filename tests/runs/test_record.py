@@ -33,6 +33,7 @@ def edited(tmp_path, run=OLDEST, /, **sections):
 def test_an_upgrade_adds_every_key_and_keeps_what_was_recorded(run, tmp_path):
     stored = loading.flatten(json.loads((run / "config.json").read_text()))
     stored.pop("grpo.scale_rewards", None)
+    stored.pop("tasks.bird.tables_first", None)
     record = RunFolder(run).existing_record()
     assert stored.items() <= loading.flatten(record.to_json()).items()
     config = load_config(run / "config.json", {})[1]

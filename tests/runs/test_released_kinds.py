@@ -112,6 +112,19 @@ def test_a_run_and_its_exports_go_on_matching_a_value_in_every_column(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bird"])
+def test_a_run_that_listed_its_tables_first_opens_but_is_no_recipe(run):
+    task = json.loads((run / "config.json").read_text())["tasks"]["bird"]
+    runs.edit_json(run / "config.json", tasks={"bird": task | {"tables_first": True}})
+    answers = (run / "predictions/bird-2.bird.json").read_text()
+    assert (api.evaluate(run=run).folder / "predictions/bird-2.bird.json").read_text() == answers
+    api.export(run, "out")
+    assert Path("out/jaxft_prompt.json").is_file()
+    with pytest.raises(UserError, match="sets tables_first.*use --run"):
+        api.train(run / "config.json", {"output_dir": "again"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bird"])
 def test_a_run_from_before_values_were_narrowed_resumes_on_its_tokens(run):
     questions = Path("data/bird/train.json")
     stated = [each | {"evidence": "city = 'Oslo'"} for each in json.loads(questions.read_text())]

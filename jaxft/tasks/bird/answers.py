@@ -73,16 +73,12 @@ class SqlRules:
         return not execution.compile_error(self._database, query_in(answer, self._database), Limits())
 
 
-def in_form(
-    sql: str, database: Address, *, table_names: bool, tables_first: bool, one_spelling: bool = False
-) -> str:
+def in_form(sql: str, database: Address, *, table_names: bool = False, one_spelling: bool = False) -> str:
     """The same query as `BirdTask`'s options of these names write it. A rewrite that fails is left out."""
-    if not (table_names or tables_first or one_spelling):
+    if not (table_names or one_spelling):
         return sql
     repairer = _repairer_of(database)
     plain = spelling.without_aliases(repairer.outline(sql)) if table_names else sql
     if one_spelling:
         plain = spelling.respelled(repairer.outline(plain), repairer.table_names, repairer.dialect)
-    if plain != sql and not execution.compile_error(database, plain, Limits()):
-        sql = plain
-    return spelling.after_its_tables(repairer.outline(sql)) if tables_first else sql
+    return sql if plain == sql or execution.compile_error(database, plain, Limits()) else plain

@@ -65,7 +65,6 @@ class ExampleMaker:
     encoding: str
     table_names: bool
     one_spelling: bool
-    tables_first: bool
 
     def snapshot_key(self, database: Address) -> str:
         """Names the database and the options that its snapshot depends on."""
@@ -137,11 +136,7 @@ class ExampleMaker:
 
     def _as_trained(self, question: Question) -> Question:
         sql = question.sql and in_form(
-            question.sql,
-            question.database,
-            table_names=self.table_names,
-            one_spelling=self.one_spelling,
-            tables_first=self.tables_first,
+            question.sql, question.database, table_names=self.table_names, one_spelling=self.one_spelling
         )
         return dataclasses.replace(question, sql=sql, evidence=question.evidence if self.evidence else "")
 

@@ -73,9 +73,7 @@ def repeats_any(held_out: Sequence[Question]) -> Callable[[str, str], bool]:
 
     wordings = {wording(each.question) for each in held_out}
     queries = {gist(each.sql) for each in held_out}
-    queries |= {
-        gist(in_form(each.sql, each.database, table_names=True, tables_first=False)) for each in held_out
-    }
+    queries |= {gist(in_form(each.sql, each.database, table_names=True)) for each in held_out}
     return lambda question, sql: wording(question) in wordings or gist(sql) in queries
 
 

@@ -83,8 +83,6 @@ class BirdOptions(Task):
     """Train on queries that write a table's name in place of an alias such as T1."""
     one_spelling: bool = False
     """Train on queries that are all spelled alike, with names as the prompt shows them."""
-    tables_first: bool = False
-    """Train on queries that follow a comment with their tables' names."""
     constrain: bool | None = None
     """Generate only SQL that compiles against the database. Unset: on wherever the model allows it."""
     holdout: float | None = None

@@ -16,16 +16,6 @@ _KEYWORDS = {
 }
 
 
-def after_its_tables(outline: Outline) -> str:
-    """The query after a comment that lists its tables."""
-    sql = outline.sql
-    tables = [
-        each.table for scope in outline.scopes for each in scope.sources if each.is_stored and each.table
-    ]
-    listed = ", ".join(dict.fromkeys(sql[name.start : name.end] for name in tables))
-    return f"-- {' '.join(listed.splitlines())}\n{sql}" if listed else sql
-
-
 def without_aliases(outline: Outline) -> str:
     """The query with tables' names for their aliases, wherever the name is sure to mean the same."""
     sql = outline.sql

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 from bird_folders import make_database
 
-from jaxft.tasks.bird.answers import in_form, query_in
+from jaxft.tasks.bird.answers import in_form
 
 SCHOOL = """
 CREATE TABLE Pupil (id INTEGER PRIMARY KEY, Name TEXT, "Home Town" TEXT, "Left" TEXT, É TEXT, é TEXT);
@@ -22,17 +22,12 @@ def database(tmp_path_factory):
     return make_database(tmp_path_factory.mktemp("school") / "school.sqlite", SCHOOL)
 
 
-def form(sql, database, **options):
-    return in_form(sql, database, **{"table_names": False, "tables_first": False} | options)
-
-
-def test_tables_take_their_aliases_place_and_come_first(database):
-    options = {"table_names": True, "tables_first": True}
-    assert form(f"SELECT a.Name, 'a.b' {JOINED}", database, **options) == (
-        "-- Pupil, takes\nSELECT Pupil.Name, 'a.b' FROM Pupil JOIN takes ON Pupil.id = takes.pupil_id"
+def test_tables_take_their_aliases_place(database):
+    assert in_form(f"SELECT a.Name, 'a.b' {JOINED}", database, table_names=True) == (
+        "SELECT Pupil.Name, 'a.b' FROM Pupil JOIN takes ON Pupil.id = takes.pupil_id"
     )
     twice = "SELECT a.Name FROM Pupil a WHERE id > (SELECT MIN(id) FROM Pupil WHERE Name = a.Name)"
-    assert form(twice, database, **options) == f"-- Pupil\n{twice}"
+    assert in_form(twice, database, table_names=True) == twice
 
 
 @pytest.mark.parametrize(
@@ -59,14 +54,14 @@ def test_tables_take_their_aliases_place_and_come_first(database):
     ],
 )
 def test_one_spelling_changes_only_what_is_sure_to_mean_the_same(database, sql, spelled):
-    assert form(sql, database, one_spelling=True) == (spelled or sql)
+    assert in_form(sql, database, one_spelling=True) == (spelled or sql)
 
 
 def test_double_quotes_stay_names_in_another_dialect(tmp_path):
     with duckdb.connect(tmp_path / "school.duckdb") as connection:
         connection.execute('CREATE TABLE Pupil (Name TEXT, "Home Town" TEXT)')
     sql = 'select  name::text as "Who", "Home Town" from pupil where name  <>  $$a  b$$'
-    assert form(sql, tmp_path / "school.duckdb", one_spelling=True) == (
+    assert in_form(sql, tmp_path / "school.duckdb", one_spelling=True) == (
         'SELECT Name::text AS "Who", "Home Town" FROM Pupil WHERE Name != $$a  b$$'
     )
 
@@ -80,9 +75,7 @@ def test_real_gold_queries_give_the_same_rows_in_every_form(shared_data, file, d
     changed = 0
     for each in json.loads((shared_data / file).read_text()):
         path = (shared_data / file).with_name(databases) / each["db_id"] / f"{each['db_id']}.sqlite"
-        other = query_in(
-            in_form(each[key], path, table_names=True, tables_first=True, one_spelling=True), path
-        )
+        other = in_form(each[key], path, table_names=True, one_spelling=True)
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
             assert connection.execute(other).fetchall() == connection.execute(each[key]).fetchall()
         changed += "T1" in each[key] and "T1" not in other
