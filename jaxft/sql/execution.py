@@ -23,6 +23,7 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 # A server ends a query by itself. One that stays silent for this much longer is out of reach.
 _SECONDS_OF_GRACE = 20
 _LONGEST_WAIT = 2_000_000
+_EMPTY_VOTE = 0.4  # Two empty results lose to one with values, and three win.
 _Result = TypeVar("_Result")
 
 
@@ -180,7 +181,7 @@ def time_ratios(
 
 
 def vote(database: Address, queries: Sequence[str], limits: Limits) -> int:
-    """The index of the first query with the result that most share. If all fail, 0."""
+    """The index of the first query whose result has the most votes. If all fail, 0."""
     distinct = dict.fromkeys(queries)
     if len(distinct) == 1:
         return 0
@@ -189,8 +190,11 @@ def vote(database: Address, queries: Sequence[str], limits: Limits) -> int:
         with contextlib.suppress(Failure):
             digests[sql] = _on(database, limits, worker.digest, sql)
     ballots = [digests[sql] for sql in queries if sql in digests]
-    votes = [sum(map(digests[sql].matches, ballots)) if sql in digests else 0 for sql in queries]
-    return votes.index(max(votes))
+    votes = {
+        sql: sum(map(digest.matches, ballots)) * (_EMPTY_VOTE if digest.is_empty else 1)
+        for sql, digest in digests.items()
+    }
+    return queries.index(max(distinct, key=lambda sql: votes.get(sql, 0)))
 
 
 def preview(database: Address, sql: str, most_rows: int, limits: Limits) -> QueryResult:

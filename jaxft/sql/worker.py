@@ -56,6 +56,8 @@ class Digest(NamedTuple):
     floats_rounded: int
     fractions_rounded: int
     """For comparing with a result that has floats where this one has exact decimals."""
+    is_empty: bool
+    """It has no rows, or only NULLs, zeros and empty texts, as an aggregate of no rows has."""
 
     def matches(self, other: "Digest") -> bool:
         if self.float_places == other.float_places:
@@ -169,7 +171,10 @@ def digest(database: Address, limits: Limits, sql: str) -> Digest:
         rows, _ = _distinct(found, limits)
     places = _float_places(engine, rows)
     return Digest(
-        places, hashed(_rounded(rows, places)), hashed(_rounded(rows, None)) if engine.rounds else 0
+        places,
+        floats_rounded=hashed(_rounded(rows, places)),
+        fractions_rounded=hashed(_rounded(rows, None)) if engine.rounds else 0,
+        is_empty=not any(map(any, rows)),
     )
 
 

@@ -121,6 +121,12 @@ def test_values_compare_by_meaning(pets, kind, gold, sql, is_same):
 
 
 @pytest.mark.parametrize("kind", ["postgres", "duck"])
+def test_zeros_of_every_type_are_an_empty_result_in_a_vote(pets, kind):
+    empty = "SELECT 0::bigint, 0::numeric(4, 2), 0::float8, NULL::date, ''::text"
+    assert execution.vote(addresses.locate(pets[kind]), [empty, empty, "SELECT 77"], Limits()) == 2
+
+
+@pytest.mark.parametrize("kind", ["postgres", "duck"])
 def test_failures_are_told_apart(pets, kind):
     for sql, failure in {
         "SELECT age FROM pet": "unknown_column",

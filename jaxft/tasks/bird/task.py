@@ -208,7 +208,7 @@ class BirdTask(BirdOptions):
         return SqlRules(_database_of(example), self.exclude_columns, example.info.get("structure", ""))
 
     def vote(self, example: Example, answers: Sequence[str]) -> str:
-        """The first answer with the result that most share. Those that fail have no vote."""
+        """The first answer whose result has the most votes. A failure has none, and an empty result less."""
         return answers[self._scorer(example).vote([_query(example, answer) for answer in answers])]
 
     def run(self, example: Example, prediction: str, most_rows: int) -> QueryResult:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 from bird_folders import make_context, make_database
@@ -33,7 +34,6 @@ def example(database):
         (["SELEC 1", "SELEC 2", "SELEC 2"], 0),
         (["SELECT '1'", "SELECT x'31'", "SELECT 1.5", "SELECT 1.0", "SELECT 1"], 3),
         (["SELECT 2, 1", "SELECT 1, 2", "SELECT 1 AS a, 2 AS b"], 1),
-        ([NAMES, NAMES + " WHERE 0", CITIES + " WHERE 0"], 1),
     ],
 )
 def test_the_result_that_most_samples_share_wins_and_failures_have_no_vote(
@@ -42,6 +42,21 @@ def test_the_result_that_most_samples_share_wins_and_failures_have_no_vote(
     before = database.read_bytes()
     assert BirdTask().vote(example, answers) == answers[winner]
     assert database.read_bytes() == before
+
+
+@pytest.mark.parametrize("columns", ["name", "COUNT(*)", "MAX(id)", "COUNT(*), AVG(id), TOTAL(id)"])
+def test_a_result_of_no_rows_wins_only_by_a_wide_margin(example, columns):
+    empty = f"SELECT {columns} FROM customer WHERE city = 'Atlantis'"
+    vote = functools.partial(BirdTask().vote, example)
+    assert vote([empty, empty, NAMES]) == NAMES
+    assert vote([empty] * 4 + [NAMES] * 2) == NAMES
+    assert vote([NAMES, empty, empty, empty]) == empty
+    assert vote(["SELEC 1", "SELEC 1", empty]) == empty
+
+
+def test_a_result_with_any_value_has_a_whole_vote(example):
+    partly = "SELECT 0, NULL UNION ALL SELECT 0, 1"
+    assert BirdTask().vote(example, [NAMES, partly, partly]) == partly
 
 
 def test_the_gold_sql_has_no_say(example):
