@@ -99,7 +99,7 @@ def at_quantiles(sizes: Sequence[int], count: int) -> list[int]:
 
 def typical_steps(stream: Stream, marked: Marked | None, count: int) -> tuple[list[list[int]], list[int]]:
     """Their examples and numbers. Steps differ widely in what they share, so take evenly spaced quantiles."""
-    constant = ConstantStream(stream, marked, stream.steps) if marked else None
+    constant = ConstantStream(stream, marked) if marked else None
     rows = map((constant or stream).rows, range(stream.steps))
     steps = [[index for row in step for tree in row for index in tree] for step in rows]
     tokens = np.array([sum(len(stream.sequences[index].ids) for index in step) for step in steps])

@@ -36,7 +36,6 @@ from jaxft.devices import unrolling
 from jaxft.models.base import Weights
 from jaxft.models.kv_cache import CacheReads
 from jaxft.runs.folder import RunFolder
-from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tasks import Context, Example
 from jaxft.tasks.bird import BirdTask
@@ -55,8 +54,8 @@ KEYS = {
     "optimizer.warmup_steps": "2",
     "evaluation.max_new_tokens": "96",
 }
-WAY = re.compile(r"trees-(?P<size>\d+)|constant(?:-thaw-(?P<thaw>0\.\d+))?")
-THAWED_TREE_SIZE = 8
+WAY = re.compile(r"trees-(?P<size>\d+)|constant")
+USUAL_TREE_SIZE = 8
 ROW_STEP = 512
 
 
@@ -137,20 +136,19 @@ class Study:
         chosen, corpus, model = WAY.fullmatch(way), self.marked.corpus, self.adapted.model
         assert chosen
         # To the planner a step is one row, of any length and `per_step` examples.
-        size, one_row = int(chosen["size"] or THAWED_TREE_SIZE), TrainConfig(rows_per_step=1)
+        size, one_row = int(chosen["size"] or USUAL_TREE_SIZE), TrainConfig(rows_per_step=1)
         stream = Stream(corpus, Packing(sys.maxsize, size, self.per_step), one_row, seed)
-        stream.packing, history = Packing(sys.maxsize, size), History("")
-        history.plan_thaw(thaw := float(chosen["thaw"] or 0), stream.steps)
-        constant = ConstantStream(stream, self.marked, history.thaws_after if thaw else stream.steps)
+        stream.packing = Packing(sys.maxsize, size)
+        constant = ConstantStream(stream, self.marked)
         store = Store(model, constant.prefixes, constant.stored_tokens(), 0)  # type: ignore[arg-type]
-        constant_steps = 0 if chosen["size"] else constant.steps
+        is_activated = not chosen["size"]
 
         trainable, generator = self.adapted.initial_trainable(seed), np.random.default_rng(seed)
         moments, databases, losses = self.optimizer.init(trainable), [], []
         started = time.perf_counter() - self.compiling
         for done in range(stream.steps):
             stored = None
-            if done < constant_steps:
+            if is_activated:
                 data = constant.step_data(done, one_row, 1)
                 reads = store.fetch(
                     self.frozen | trainable, data.spans, empty_reads(model, constant, len(data.spans))
@@ -174,7 +172,7 @@ class Study:
             trainable, moments = jax.block_until_ready(self.update(trainable, moments, sums[1], rate))
             losses.append(f"{sums[0]:.2f}")
         seconds = time.perf_counter() - self.compiling - started
-        loss, accuracy = self.score(trainable, is_activated=constant_steps == stream.steps)
+        loss, accuracy = self.score(trainable, is_activated=is_activated)
         return (
             f"{np.mean(databases):.1f} databases in a step, {seconds:.0f} s, held-out loss {loss:.3f}, "
             f"accuracy {accuracy:.1f}\n  loss by step: {' '.join(losses)}"
@@ -198,8 +196,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--ways",
         nargs="+",
-        default=["trees-1", "trees-8", "constant", "constant-thaw-0.25"],
-        help="trees-SIZE, constant or constant-thaw-SHARE",
+        default=["trees-1", "trees-8", "constant"],
+        help="trees-SIZE or constant",
     )
     parser.add_argument("--seeds", type=int, default=2)
     arguments, overrides = loading.split_overrides(arguments)

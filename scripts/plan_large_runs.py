@@ -29,7 +29,7 @@ from jaxft.devices.memory import Room
 from jaxft.devices.targets import Target
 from jaxft.planning.memory import Footprint
 from jaxft.training import sizing
-from jaxft.training.objectives.supervised import SupervisedPhase
+from jaxft.training.objectives.supervised import SupervisedProcedure
 from jaxft.training.sizing import Memory
 
 QWEN_7B, LLAMA_8B, LLAMA_70B = (SHAPES[name] for name in ("qwen2.5-7b", "llama-3-8b", "llama-3-70b"))
@@ -65,11 +65,11 @@ def compile_case(
     stream = Stream([example], Packing(config.row_length, 1), config.train, seed=None)
     hardware = Target.named(target)
     built = adapted.build(adapted.base.expected_spec, make_runtime(config, adapted.base, hardware.devices))
-    phase = over_prefixes(prefixes) if prefixes else SupervisedPhase(stream, config.train.balance)
+    procedure = over_prefixes(prefixes) if prefixes else SupervisedProcedure(stream, config.train.balance)
     room = Room(hardware.capacity, hardware.compiler_options)
-    settled, memory = sizing.fastest(config, built, phase, room)
+    settled, memory = sizing.fastest(config, built, procedure, room)
     print(f"  with model.remat={settled.model.remat} and train.microbatches={settled.train.microbatches}")
-    print(f"  by arithmetic: {Footprint(config, built).measure(settled, built, phase, room)}")
+    print(f"  by arithmetic: {Footprint(config, built).measure(settled, built, procedure, room)}")
     text = memory.program.as_text() if memory.program else ""
     results = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))
     shapes = {tuple(map(int, found.split(","))) for found in re.findall(r"\w\[([\d,]+)\]", results)}

@@ -54,7 +54,4 @@ def make_adapter(
     for name in ("modules_to_save", "starts_at", "dora", "by_layer"):
         if getattr(config, name) and kind != "lora":
             raise UserError(f"adapter.{name} is for LoRA, and adapter.kind is {kind}.")
-    adapter = KINDS[kind](dataclasses.replace(config, kind=kind), base, plain, folders, tasks)
-    if config.thaw and not adapter.marker:
-        raise UserError("adapter.thaw ends what adapter.starts_at begins. Set that too, for example to auto.")
-    return adapter
+    return KINDS[kind](dataclasses.replace(config, kind=kind), base, plain, folders, tasks)

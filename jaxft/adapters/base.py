@@ -47,6 +47,8 @@ class Adapter:
     """How many keys and values it puts before each example."""
     marker: Marker | None = None
     """Where in a prompt it starts to act, if not everywhere."""
+    thaws: bool = False
+    """`Origin.thaws` of the run that it goes on with. It then trains without the marker."""
 
     method = "full fine-tuning"
     peft_type = ""  # As in adapter_config.json. Empty: there is nothing to export but merged weights.
@@ -56,11 +58,11 @@ class Adapter:
     def __post_init__(self) -> None:
         """Checks `config` against the model, and opens `folders`."""
 
-    def thawed(self) -> Self:
+    def without_marker(self) -> Self:
         """The same adapter, acting on every token."""
-        thawed = copy.copy(self)
-        thawed.marker = None
-        return thawed
+        adapter = copy.copy(self)
+        adapter.marker = None
+        return adapter
 
     def as_loaded(self) -> Self:
         """The adapter as `folders` hold it, whatever the config would change for training it further."""

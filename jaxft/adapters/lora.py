@@ -104,7 +104,7 @@ class Lora(Adapter):
             )
 
     def as_loaded(self) -> Self:
-        return self.thawed() if self.marker and self.folders and not self._stored_marker else self
+        return self.without_marker() if self.marker and self.folders and not self._stored_marker else self
 
     @property
     def why_unmergeable(self) -> str:
@@ -112,7 +112,7 @@ class Lora(Adapter):
             return ""
         return (
             f"This LoRA acts only from {self.marker.text!r} on, so it cannot be merged into the weights. "
-            "One that ends with adapter.thaw can."
+            "For a merged model, train without adapter.starts_at."
         )
 
     def train_rows(self, tokens: Sequence[int]) -> bool:

@@ -28,24 +28,20 @@ class Fit:
     """A config on a target."""
 
     config: Config
-    settled: list[Config]
-    """For each phase, with the remat and microbatches that training would choose."""
-    steps: list[Memory]
+    settled: Config
+    """With the remat and microbatches that training would choose."""
+    step: Memory
     scoring: float
     """The bytes on a chip while it evaluates or samples. 0 if it does neither, or if a step does not fit."""
 
     @property
     def fits(self) -> bool:
-        return all(step.fits for step in self.steps) and self.scoring <= self.steps[0].capacity
-
-    @property
-    def largest_step(self) -> Memory:
-        return max(self.steps, key=lambda step: (not step.fits, step.peak or 0))
+        return self.step.fits and self.scoring <= self.step.capacity
 
     @property
     def peak(self) -> float:
         """Infinite if the compiler refused a program without a figure."""
-        return max(self.largest_step.peak or math.inf, self.scoring)
+        return max(self.step.peak or math.inf, self.scoring)
 
 
 class TargetCheck:
@@ -73,15 +69,11 @@ class TargetCheck:
     def fit(self, config: Config) -> Fit:
         footprint = self._footprint(config)
         estimate = None if self.compiles else footprint.measure
-        phases = [stretch.phase for stretch in self.workload.stretches]
-        chosen = [sizing.fastest(config, footprint.model, phase, self.room, estimate) for phase in phases]
-        fit = Fit(config, [settled for settled, _ in chosen], [memory for _, memory in chosen], 0)
+        procedure = self.workload.training.procedure
+        fit = Fit(config, *sizing.fastest(config, footprint.model, procedure, self.room, estimate), scoring=0)
         if not fit.fits:
             return fit
-        reserved = max(
-            phase.held_bytes(settled, footprint.model, self.room)
-            for phase, settled in zip(phases, fit.settled, strict=True)
-        )
+        reserved = procedure.held_bytes(fit.settled, footprint.model, self.room)
         score = self._compiled_scoring if self.compiles else self._estimated_scoring
         return dataclasses.replace(fit, scoring=float(score(config, footprint.state + reserved)))
 
@@ -93,12 +85,11 @@ class TargetCheck:
 
     def leaner_fits(self, refused: Fit) -> Iterator[Fit]:
         """Configs that need less memory, up to the first that fits. None changes the run's results."""
-        config = refused.settled[refused.steps.index(refused.largest_step)]
-        for other in itertools.islice(self._alternatives(config), _MOST_ALTERNATIVES):
+        for other in itertools.islice(self._alternatives(refused.settled), _MOST_ALTERNATIVES):
             fit = self.fit(other)
             yield fit
             is_split = self.model(other).runtime.mesh.shape["data"] == 1
-            if fit.fits or (is_split and fit.largest_step.state > self.room.capacity):
+            if fit.fits or (is_split and fit.step.state > self.room.capacity):
                 return
 
     def _footprint(self, config: Config) -> Footprint:
@@ -119,7 +110,7 @@ class TargetCheck:
         footprint = self._footprint(config)
         workload = self.workload
         needs = [footprint.held_out_loss(rows.length) for rows in workload.held_out]
-        for decoding in filter(None, (*workload.decodings, *(each.sampling for each in workload.stretches))):
+        for decoding in filter(None, (*workload.decodings, workload.training.sampling)):
             size = dataclasses.replace(decoding.generator, model=footprint.model).size_for(decoding.prompts)
             needs.append(footprint.decoding(size, self.room.capacity - held))
         return held + max(needs) if needs else 0
@@ -130,7 +121,7 @@ class TargetCheck:
         to_decode, copy = WeightPlacement(model).planned(weights, self.room.capacity - held)
         evaluator = data_setup.make_evaluator(config, self.job.adapted, self.job.validation, model=model)
         programs = list(evaluator.lower(weights, to_decode))
-        for sampling in filter(None, (stretch.sampling for stretch in self.workload.stretches)):
+        if sampling := self.workload.training.sampling:
             generator = dataclasses.replace(sampling.generator, model=model)
             programs += [(lowered, True) for lowered in generator.lower(to_decode, sampling.prompts)]
         peaks = [0.0]

@@ -98,7 +98,6 @@ def open_to_train(config: Config, earlier: RunRecord | None) -> tuple[Config, Ad
         earlier.config.adapter,  # For the kind and the shape, which the loaded adapter gave.
         load_from="",
         dropout=asked.dropout,
-        thaw=asked.thaw,
         starts_at=asked.starts_at or earlier.config.adapter.starts_at,
         modules_to_save=tuple(sorted({*asked.modules_to_save, *earlier.config.adapter.modules_to_save})),
     )
@@ -213,7 +212,7 @@ def read_checkpoint(adapted: AdaptedModel, folder: RunFolder, choice: str) -> tu
     return step, Tuned(
         adapted.base,
         adapted.model,
-        adapter.thawed() if history.is_thawed(adapter.config.thaw) else adapter,
+        adapter.without_marker() if history.is_thawed(record.run.thaws) else adapter,
         checkpoints.read_trainable(path, adapted.model.abstract_trainable()),
         terminators=[record.run.terminator, record.run.call_terminator],
         chat_template=record.run.chat_template,

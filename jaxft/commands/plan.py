@@ -66,19 +66,17 @@ def make_plan(
     """Prints what the run would do, and returns its figures."""
     job = _read_job(config, example)
     config = chosen.with_values(config, chosen.values(job.config))
-    history = History(job.metric)
-    history.plan_thaw(config.adapter.thaw, job.stream.steps)
-    phases = job.objective.phases(job.train, job.stream, history)
+    procedure = job.objective.procedure(job.train, job.stream, History(job.metric))
     plan = Plan(job.stream.steps, work.count_tokens(job.objective, job.stream, job.validation))
     if not target:
         return plan
     model = job.adapted.build(job.adapted.base.expected_spec, job.adapted.runtime)
     evaluator = data_setup.make_evaluator(job.config, job.adapted, job.validation, model=model)
-    workload = work.count_workload(job.objective, phases, evaluator)
+    workload = work.count_workload(job.objective, procedure, evaluator)
     check = TargetCheck(job, workload, target, compiles=target.has_compiler)
     with _without_compilation_cache():
         fit = _show_memory(check, config)
-        leaner = None if fit.largest_step.fits else _suggest(check, fit)
+        leaner = None if fit.step.fits else _suggest(check, fit)
     seconds = check.seconds(fit)
     _show_time(check, fit, seconds, price)
     cheapest = _cheapest(check, config, leaner or fit)
@@ -134,14 +132,12 @@ def _show_memory(check: TargetCheck, config: Config) -> Fit:
         )
     summaries.describe_placement(model, config.train)
     fit = check.fit(config)
-    for stretch, settled, memory in zip(check.workload.stretches, fit.settled, fit.steps, strict=True):
-        if len(fit.steps) > 1:
-            terminal.say(f"For {stretch.phase.title}:")
-        if settled != config:
-            terminal.say(f"Training would choose {sizing.chosen_keys(config, settled)}.")
-        terminal.say(f"{'Fits' if memory.fits else 'Does NOT fit'} {target}: {memory}.")
-        if memory.fits and (reserved := stretch.phase.reserve(settled, model, check.room)):
-            terminal.say(f"That counts {in_gib(reserved)} that it holds between steps.")
+    if fit.settled != config:
+        terminal.say(f"Training would choose {sizing.chosen_keys(config, fit.settled)}.")
+    terminal.say(f"{'Fits' if fit.step.fits else 'Does NOT fit'} {target}: {fit.step}.")
+    procedure = check.workload.training.procedure
+    if fit.step.fits and (reserved := procedure.reserve(fit.settled, model, check.room)):
+        terminal.say(f"That counts {in_gib(reserved)} that it holds between steps.")
     if fit.scoring > check.room.capacity:
         fix = "Lower evaluation.max_new_tokens, model.max_length or data.row_length."
         terminal.say(f"Evaluation does NOT fit: {_scoring_needs(fit)}. {fix}")
@@ -161,12 +157,12 @@ def _suggest(check: TargetCheck, refused: Fit) -> Fit | None:
     for fit in check.leaner_fits(refused):
         change = _changed_flags(refused.config, fit.config)
         if fit.fits:
-            terminal.say(f"This fits: {change} ({fit.largest_step})")
+            terminal.say(f"This fits: {change} ({fit.step})")
             return fit
-        if fit.largest_step.fits:
+        if fit.step.fits:
             terminal.say(f"With {change} a step fits, but not evaluation: {_scoring_needs(fit)}.")
         else:
-            terminal.say(f"Nor does: {change} ({fit.largest_step})")
+            terminal.say(f"Nor does: {change} ({fit.step})")
     ways = ", or ".join(["a larger target", *_ways_to_shrink(refused.config, check.job)])
     terminal.say(f"No mesh, microbatch count or remat setting was found. Try {ways}.")
     return None

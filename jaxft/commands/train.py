@@ -32,7 +32,7 @@ from jaxft.training import sizing, state
 from jaxft.training.divergence import Divergence
 from jaxft.training.loop import Loop
 from jaxft.training.optimizer import make_optimizer
-from jaxft.training.step import Phase
+from jaxft.training.step import Procedure
 
 _START_AGAIN = "Set another output_dir, or --config.overwrite=True to start again."
 
@@ -99,6 +99,7 @@ def _read_job(asked: Config, folder: RunFolder) -> tuple[Job, RunRecord | None]:
         terminal.warn("The loaded adapter acts on all tokens, and adapter.starts_at switches it off on some.")
     other = resuming.run_of(config.checkpoint.resume_from)
     began = other.record() if other else earlier
+    adapted.adapter.thaws = bool(began and began.run.thaws)
     adapted.base.follow_rules(began.run.data_rules if began else adapted.base.rules)
     resumed = other or (folder if earlier else None)
     first_keys = loading.flatten(began.config_json()) if began else {}
@@ -154,6 +155,7 @@ def _make_record(job: Job, began: RunRecord | None, asked: Config) -> RunRecord:
         tokenizer=base.amendments.tokenizer,
         vocabulary=base.amendments.vocabulary,
         marker=list(adapted.adapter.marker.tokens) if adapted.adapter.marker else [],
+        thaws=adapted.adapter.thaws,
         trained_rows=list(adapted.adapter.base_tokens),
         data_rules=base.rules,
         slurm_job=resuming.slurm_job(),
@@ -174,7 +176,7 @@ def _find_start(job: Job, run: Run, started: float) -> Start:
     has_ended = history.step >= job.stream.steps or history.out_of_patience(config.checkpoint.patience)
     if has_ended and is_chosen:
         raise UserError(f"{checkpoint} leaves nothing to train. Raise train.steps or checkpoint.patience.")
-    history.plan_thaw(config.adapter.thaw, job.stream.steps)
+    history.thaws_after = min(history.thaws_after, history.step)  # A thaw that was still to come is now.
     return Start(checkpoint, history, has_ended, started - history.seconds)
 
 
@@ -220,18 +222,17 @@ def _require_space(job: Job, folder: RunFolder, start: Start) -> None:
     due = sum(job.stream.steps // period - start.history.step // period for period in periods)
     count = 0 if start.has_ended else min(max(keys.keep_latest + keys.keep_best - len(saved), 0), due) + 1
     exports = trained if adapted.adapter.peft_type else 0
-    if config.adapter.thaw or not adapted.adapter.why_unmergeable:
+    if adapted.adapter.thaws or not adapted.adapter.why_unmergeable:
         exports += merged_bytes(adapted.base, adapted.model, adapted.adapter, "float32")
     require_space(folder.path, exports=exports, checkpoints=count * size)
 
 
 def _train(job: Job, run: Run, start: Start, trackers: Trackers) -> None:
     """Takes the steps and scores that are left, and refuses a run that learnt nothing."""
-    phases = job.objective.phases(job.train, job.stream, start.history)
-    divergence = Divergence(job.stream, phases[0].stream.rows, list(job.train), job.adapted.base.tokenizer)
+    procedure = job.objective.procedure(job.train, job.stream, start.history)
+    divergence = Divergence(job.stream, procedure.stream.rows, list(job.train), job.adapted.base.tokenizer)
     if not (start.has_ended and start.history.is_scored) or _must_score_start(job, run, start.history):
-        left = [phase for phase in phases if start.history.step < phase.stream.steps]
-        loop, current = _load(job, run, start, left, divergence)
+        loop, current = _load(job, run, start, procedure, divergence)
         generated.keep(job.config.tasks, run.folder)
         snapshots.keep(job.config.tasks, run.folder)
         trackers.start(run.folder)
@@ -253,14 +254,15 @@ def _must_score_start(job: Job, run: Run, history: History) -> bool:
 
 
 def _load(
-    job: Job, run: Run, start: Start, phases: list[Phase], divergence: Divergence
+    job: Job, run: Run, start: Start, procedure: Procedure, divergence: Divergence
 ) -> tuple[Loop, state.TrainState]:
-    """Fits the steps to the free memory, loads the weights, and only then clears away any later work."""
+    """Fits the step to the free memory, loads the weights, and only then clears away any later work."""
     config = job.config
     adapted = job.adapted
     history = start.history
     room = sizing.room_here(adapted.model)
-    fitted = [sizing.fit_here(config, adapted.model, phase, room) for phase in phases]
+    has_steps_left = history.step < job.stream.steps
+    fitted = sizing.fit_here(config, adapted.model, procedure, room) if has_steps_left else None
     optimizer = make_optimizer(config.optimizer)
     if start.checkpoint:
         terminal.say(f"Resuming from {start.checkpoint}")
@@ -276,7 +278,7 @@ def _load(
         adapted=adapted,
         steps=job.stream.steps,
         frozen=adapted.load_frozen(),
-        runners=[phase.start(*fit, room, reference) for phase, fit in zip(phases, fitted, strict=True)],
+        runner=procedure.start(*fitted, room, reference) if fitted else None,
         evaluator=data_setup.make_evaluator(
             config, adapted, job.validation, more_scores, scoring=run.scoring
         ),

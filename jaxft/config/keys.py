@@ -105,12 +105,6 @@ class AdapterConfig:
         "Activated LoRA: the adapter acts only from the last occurrence of this text in the prompt. `auto`:"
         " the task's own text.",
     )
-    thaw: float = key(
-        0.0,
-        "With `starts_at`, the last share of the steps to train as ordinary LoRA, which can be merged.",
-        minimum=0,
-        below=1,
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,16 +22,16 @@ _LOOK_AHEAD = 16
 
 
 class ConstantStream:
-    """Takes the place of an ordinary stream's first `steps` steps.
+    """Takes the place of an ordinary stream.
 
     An epoch keeps its number of steps, so a run's other settings mean what they did. But trees no longer
-    bind examples together: all that the epoch's later, ordinary steps do not use are dealt out afresh.
+    bind examples together: an epoch's are dealt out afresh.
     """
 
-    def __init__(self, ordinary: Stream, marked: Marked, steps: int, *, stores: bool = True) -> None:
+    def __init__(self, ordinary: Stream, marked: Marked, *, stores: bool = True) -> None:
         """With `stores=False`, rows hold whole examples, with the adapter off before the marker."""
         self.ordinary = ordinary
-        self.steps = steps
+        self.steps = ordinary.steps
         self.starts = marked.starts * stores
         self.own = _After(marked, self.starts)
         self.prefix_of: list[int] = []
@@ -42,7 +42,7 @@ class ConstantStream:
             number = numbers.setdefault(hashlib.sha256(ids[:start].tobytes()).digest(), len(numbers))
             self.prefix_of.append(number)
             self.prefixes += [ids[:start]] * (number == len(self.prefixes))
-        self._rows = [self._lay_out(examples) for examples in itertools.islice(self._examples(), steps)]
+        self._rows = [self._lay_out(examples) for examples in itertools.islice(self._examples(), self.steps)]
         rows = list(itertools.chain(*self._rows))
         self.row_length = _rounded(max(used_tokens(self.own, row) for row in rows), 64)
         self.keys_in_a_row = _rounded(max(self.stored_tokens([row]) for row in rows), 256)
@@ -50,7 +50,7 @@ class ConstantStream:
         self.prefixes_in_a_row = max(len(self._followed([row])) for row in rows)
 
     def rows(self, done: int) -> list[Row]:
-        return self._rows[done] if done < self.steps else self.ordinary.rows(done)
+        return self._rows[done]
 
     def stored_tokens(self, rows: Sequence[Row] | None = None) -> int:
         """The tokens of the different prefixes that these rows follow, or else all of the run's."""
@@ -87,15 +87,14 @@ class ConstantStream:
         """The examples of each step."""
         ordinary = self.ordinary
         size = self.ordinary.train.rows
-        for epoch, (rows, first) in enumerate(zip(ordinary.epochs, ordinary.first_steps, strict=False)):
+        for epoch, rows in enumerate(ordinary.epochs):
             steps = [
                 [index for row in rows[start : start + size] for tree in row for index in tree]
-                for done, start in enumerate(range(0, len(rows), size), first)
-                if not self.steps <= done < ordinary.steps
+                for start in range(0, len(rows), size)
             ]
             if ordinary.seed is None or ordinary.packing.row_size:
                 yield from steps
-            elif steps:
+            else:
                 generator = np.random.default_rng([ordinary.seed, epoch, 1])
                 examples = generator.permutation(list(itertools.chain(*steps))).tolist()
                 yield from deal(examples, [len(self.own[index].ids) for index in examples], len(steps))

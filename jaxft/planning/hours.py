@@ -17,7 +17,7 @@ from jaxft.devices import sharding
 from jaxft.devices.targets import Target
 from jaxft.models.kv_cache import token_bytes
 from jaxft.planning.memory import Footprint
-from jaxft.planning.work import Decoding, Rows, Stretch, Workload
+from jaxft.planning.work import Decoding, Rows, Training, Workload
 from jaxft.training.step import microbatch_rows
 from jaxft.training.throughput import Flops
 
@@ -64,26 +64,26 @@ class Clock:
         guessed = ", ".join(self.target.rates)
         return f"{text} It spans the known GPUs whose memory is nearest ({guessed}), so name yours instead."
 
-    def run(self, workload: Workload, settled: Sequence[Config]) -> Seconds:
-        """`settled` has each stretch's config, with its remat and microbatches chosen."""
-        training, evaluation, decoding = np.zeros((3, 2))
-        for stretch, config in zip(workload.stretches, settled, strict=True):
-            training += stretch.steps * self._step(stretch, config)
-            if stretch.prefixes:
-                training += self._forward(stretch.prefixes)
-            if stretch.sampling:
-                decoding += stretch.steps * self._decode(stretch.sampling)
+    def run(self, workload: Workload, settled: Config) -> Seconds:
+        """`settled` has its remat and microbatches chosen."""
+        training = workload.training
+        steps = training.steps * self._step(training, settled)
+        evaluation, decoding = np.zeros((2, 2))
+        if training.prefixes:
+            steps += self._forward(training.prefixes)
+        if training.sampling:
+            decoding += training.steps * self._decode(training.sampling)
         for rows in workload.held_out:
             evaluation += workload.evaluations * self._forward(rows)
         for each in workload.decodings:
             decoding += workload.evaluations * self._decode(each)
-        return Seconds(training, evaluation, decoding)
+        return Seconds(steps, evaluation, decoding)
 
-    def _step(self, stretch: Stretch, config: Config) -> Range:
-        rows = stretch.rows
+    def _step(self, training: Training, config: Config) -> Range:
+        rows = training.rows
         at_once = microbatch_rows(config, self.footprint.model)
-        # A phase that accumulates leaves out the microbatches that have no row.
-        parts = math.ceil(rows.count / at_once) if stretch.phase.accumulates else config.train.parts
+        # A procedure that accumulates leaves out the microbatches that have no row.
+        parts = math.ceil(rows.count / at_once) if training.procedure.accumulates else config.train.parts
         flops = self._padded(rows, parts * at_once)
         forward = flops.layers + flops.attention + flops.head
         backward = forward + flops.attention + flops.trained_layers + flops.trained_head
@@ -92,7 +92,7 @@ class Clock:
         gradients = self.footprint.gathered_gradients * (1 - 1 / self.target.chips)
         one_pass = self._pass(forward, parts, tokens)
         update = one_pass + self._pass(backward + again, parts, tokens, sent=parts * gradients)
-        return stretch.updates * update + stretch.reference_passes * one_pass
+        return training.updates * update + training.reference_passes * one_pass
 
     def _forward(self, rows: Rows) -> Range:
         turns = math.ceil(rows.count / self._shards("row"))

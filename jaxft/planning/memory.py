@@ -21,7 +21,7 @@ from jaxft.models.base import ByLayer, Model, Weights, is_expert, is_stacked
 from jaxft.models.losses import TARGETS_ON_A_DEVICE
 from jaxft.models.spec import Spec
 from jaxft.training import sizing
-from jaxft.training.step import Phase, microbatch_rows
+from jaxft.training.step import Procedure, microbatch_rows
 
 _FLOAT32 = 4
 _DELTA_CHUNK = 128
@@ -51,16 +51,17 @@ class Footprint:
         self._placement = WeightPlacement(model)
         self._stacks = self._find_stacks()
 
-    def measure(self, config: Config, model: Model, phase: Phase, room: Room) -> sizing.Memory:
+    def measure(self, config: Config, model: Model, procedure: Procedure, room: Room) -> sizing.Memory:
         """Takes the place of `sizing.measure`, which compiles."""
         rows = microbatch_rows(config, model) // self._shards("row")
-        length = phase.row_length
-        stored_keys = phase.stream.keys_in_a_row if isinstance(phase.stream, ConstantStream) else 0
-        inputs = [each for each in jax.tree.leaves(phase.abstract_inputs(config, model, room)) if each.shape]
+        length = procedure.row_length
+        stored_keys = procedure.stream.keys_in_a_row if isinstance(procedure.stream, ConstantStream) else 0
+        leaves = jax.tree.leaves(procedure.abstract_inputs(config, model, room))
+        inputs = [each for each in leaves if each.shape]
         peak = (
             self.state
             + sharding.bytes_on_a_device(inputs)  # With any stored prefixes and reference weights.
-            + self._gradients(accumulates=phase.accumulates or config.train.parts > 1)
+            + self._gradients(accumulates=procedure.accumulates or config.train.parts > 1)
             + self._saved(config.model.remat, rows, length)
             + self._together(
                 self._layer(rows, length, stored_keys, trains=True), self._head(rows, length, trains=True)

@@ -23,7 +23,7 @@ from jaxft.training import settings
 from jaxft.training.objectives.base import Objective
 from jaxft.training.objectives.dpo import Pairs
 from jaxft.training.objectives.sampled_rows import plan_rows
-from jaxft.training.step import Phase
+from jaxft.training.step import Procedure
 from jaxft.training.throughput import Flops, forward_flops
 
 _SAMPLED = 16
@@ -50,10 +50,10 @@ class Decoding:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """The steps of one phase."""
+class Training:
+    """The run's steps."""
 
-    phase: Phase
+    procedure: Procedure
     steps: int
     rows: Rows
     """Those of a mean step."""
@@ -68,29 +68,26 @@ class Stretch:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    stretches: list[Stretch]
+    training: Training
     evaluations: int
     held_out: list[Rows]
     decodings: list[Decoding]
     """Those of each evaluation, like `held_out`."""
 
 
-def count_workload(objective: Objective, phases: Sequence[Phase], evaluator: Evaluator) -> Workload:
+def count_workload(objective: Objective, procedure: Procedure, evaluator: Evaluator) -> Workload:
     """The run that never stops early. `evaluator.model` may be on any devices."""
     config = objective.config
     model = evaluator.model
     length = answer_length(evaluator.splits)
-    stretches: list[Stretch] = []
-    for phase in phases:
-        steps = range(sum(each.steps for each in stretches), phase.stream.steps)
-        stretches.append(_stretch(objective, model, phase, steps, length))
+    training = _training(objective, model, procedure, length)
     held_out = [_count(model, each.sequences, each.rows, each.length) for each in evaluator.held_out_rows()]
     decodings = [
         _decoding(model, generator, prompts, evaluator.packing, generator.sampling.samples, length)
         for generator, prompts in evaluator.decodings()
     ]
     passes = 2 if objective.reads_pairs else 1  # The held-out pairs are scored apart.
-    return Workload(stretches, _evaluations(config, phases[-1].stream.steps), held_out * passes, decodings)
+    return Workload(training, _evaluations(config, training.steps), held_out * passes, decodings)
 
 
 def count_tokens(objective: Objective, stream: Stream, validation: Splits) -> int:
@@ -123,29 +120,28 @@ def _evaluations(config: Config, steps: int) -> int:
     return 2 + ((steps - 1) // every if every else 0)
 
 
-def _stretch(objective: Objective, model: Model, phase: Phase, steps: range, length: float) -> Stretch:
-    stream = phase.stream
-    sampled = _spread(steps, _SAMPLED)
+def _training(objective: Objective, model: Model, procedure: Procedure, length: float) -> Training:
+    stream = procedure.stream
+    sampled = _spread(range(stream.steps), _SAMPLED)
     if isinstance(stream, ConstantStream):
         batches = [stream.step_data(done, stream.ordinary.train, 1).batch for done in sampled]
         count = stream.ordinary.train.rows
         rows = _mean([dataclasses.replace(_of_batch(model, batch), count=count) for batch in batches])
         stored = [ids for ids in stream.prefixes if len(ids)]
         prefixes = _prefill(model, stored, Packing(objective.config.row_length, 1)) if stored else None
-        return Stretch(phase, len(steps), rows, prefixes=prefixes)
+        return Training(procedure, stream.steps, rows, prefixes=prefixes)
     if objective.new_tokens:
-        return _sampling_stretch(objective, model, phase, stream, min(length, objective.new_tokens))
-    rows = _mean(
-        [_count(model, *_unfolded(stream.sequences, stream.rows(done)), phase.row_length) for done in sampled]
-    )
+        return _training_on_samples(objective, model, procedure, stream, min(length, objective.new_tokens))
+    steps = (_unfolded(stream.sequences, stream.rows(done)) for done in sampled)
+    rows = _mean([_count(model, *step, procedure.row_length) for step in steps])
     # DPO's reference meets each pair once.
     passes = min(stream.first_steps[1] / stream.steps, 1) if objective.uses_reference else 0
-    return Stretch(phase, len(steps), rows, reference_passes=passes)
+    return Training(procedure, stream.steps, rows, reference_passes=passes)
 
 
-def _sampling_stretch(
-    objective: Objective, model: Model, phase: Phase, stream: Stream, length: float
-) -> Stretch:
+def _training_on_samples(
+    objective: Objective, model: Model, procedure: Procedure, stream: Stream, length: float
+) -> Training:
     """Every group is taken to have answers that differ, and so to be trained on."""
     config = objective.config
     keys = config.grpo
@@ -165,14 +161,14 @@ def _sampling_stretch(
             for sample in range(keys.num_generations)
         ]
         most = 1 if config.data.packing == "none" else len(answered)
-        rows = plan_rows(answered, phase.row_length, most, shares=shares)
-        return _count(model, answered, rows, phase.row_length)
+        rows = plan_rows(answered, procedure.row_length, most, shares=shares)
+        return _count(model, answered, rows, procedure.row_length)
 
     generator = settings.make_generator(config, objective.adapted, objective.new_tokens, model=model)
     prompts = [ids.tolist() for ids in max(steps, key=len)]
     packing = settings.evaluation_packing(config, objective.adapted)
-    return Stretch(
-        phase,
+    return Training(
+        procedure,
         stream.steps,
         _mean(list(map(trained_rows, steps))),
         updates=keys.num_iterations,

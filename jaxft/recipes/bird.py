@@ -20,8 +20,8 @@ python -m jaxft.train --config configs/bird.py:24gb
     The same for one GPU of 24 GB, with the base in 4 bits (QLoRA).
 
 python -m jaxft.train --config configs/bird.py:fast
-    As `full`, but each schema is computed once for the first three quarters of the steps. That costs some
-    quality: see docs/sharing.md.
+    As `full`, but each schema is computed only once. That can cost quality, and the adapter cannot be
+    merged: see docs/sharing.md.
 """
 
 from ml_collections import ConfigDict
@@ -54,7 +54,6 @@ def get_config(variant: str = "") -> ConfigDict:
             config.model.quantize = "nf4"
         if variant == "fast":
             config.adapter.starts_at = "auto"
-            config.adapter.thaw = 0.25
         config.data.max_examples_per_tree = "auto"
         config.tasks.bird.path = "data/bird"
         config.tasks.bird.descriptions = True

@@ -34,17 +34,12 @@ class History:
     tied_steps: int = 0
     """Under GRPO, how many of the latest steps in a row had no group whose rewards differed."""
     thaws_after: int = 0
-    """Under `adapter.thaw`, the last step before LoRA acts on every token. Later steps rank above it."""
+    """Under `Origin.thaws`, the last step before LoRA acts on every token. Later steps rank above it."""
     reference_log_probs: list[float | None] = dataclasses.field(default_factory=list)
     """Under DPO, each training answer's log-probability under the reference, once a step has computed it."""
 
-    def plan_thaw(self, thaw: float, steps: int) -> None:
-        """Sets `thaws_after` for a run of `steps` steps. One that has thawed stays so if made longer."""
-        if thaw and self.step <= self.thaws_after:
-            self.thaws_after = max(min(round(steps * (1 - thaw)), steps - 1), self.step)
-
-    def is_thawed(self, thaw: float) -> bool:
-        return bool(thaw) and self.step > self.thaws_after
+    def is_thawed(self, thaws: bool) -> bool:
+        return thaws and self.step > self.thaws_after
 
     def ranked_by(self, metric: str) -> "History":
         """This history under another metric. Scores that lack it count as measured in another way."""

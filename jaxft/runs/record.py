@@ -49,6 +49,8 @@ class Origin:
     """The size to which a loaded adapter changed the vocabulary, or 0."""
     marker: list[int]
     """The tokens of `adapter.starts_at`."""
+    thaws: bool
+    """Whether the marker holds only up to `History.thaws_after`. Only a run of an earlier release does."""
     trained_rows: list[int]
     """The base model's tokens whose rows train beside the adapter."""
     data_rules: int
@@ -123,6 +125,7 @@ def upgrade(stored: Json, path: storage.Place) -> Json:
         raise UserError(f"{path} is damaged: {broken[0]} must be an object. Restore that file.")
     values = defaults | stored | {name: defaults[name] | stored.get(name, {}) for name in sections}
     values["tasks"] = {name: _upgrade_task(task) for name, task in values["tasks"].items()}
+    thaws = bool(values["adapter"].pop("thaw", 0))
     # "group" was the default, and was recorded for every objective.
     if values["train"]["objective"] != "grpo" and values["grpo"]["scale_rewards"] == "group":
         values["grpo"]["scale_rewards"] = "auto"
@@ -132,6 +135,7 @@ def upgrade(stored: Json, path: storage.Place) -> Json:
             "tokenizer": "",
             "vocabulary": 0,
             "marker": [],
+            "thaws": thaws,
             "trained_rows": [],
             "data_rules": 1,
             "slurm_job": UNKNOWN_JOB if values["overwrite"] else None,
@@ -182,14 +186,20 @@ def load_config(source: object, overrides: Mapping[str, Any]) -> tuple[str, Conf
         raise UserError(
             f"--config: {path} is not a run's config.json. For a model's, set model.name to its folder."
         )
-    values = _config_values(upgrade(stored, path))
+    values = upgrade(stored, path)
     if any(_is_text_to_sql(task) and task.get("tables_first") for task in stored["tasks"].values()):
         raise UserError(
             f"{path} sets tables_first, which jaxft no longer has. To score or export that run, use --run. "
             "To train on from it, name it as adapter.load_from of a recipe."
         )
     # The `overwrite` of the command that began the run must not wipe it again.
-    config = loading.resolve(values | {"overwrite": False}, overrides)
+    config = loading.resolve(_config_values(values) | {"overwrite": False}, overrides)
+    goes_on = not config.overwrite and Path(config.output_dir).resolve() == path.parent.resolve()
+    if values.get("run", {}).get("thaws") and config.adapter.starts_at and not goes_on:
+        raise UserError(
+            f"{path} began with adapter.thaw, which a new run cannot have. To go on with that run, set "
+            f"output_dir to {path.parent}. For a new one with a merged export, set adapter.starts_at to ''."
+        )
     return "-".join(config.tasks), config
 
 

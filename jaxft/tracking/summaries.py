@@ -175,8 +175,6 @@ def describe_constant(constant: ConstantStream, marker: str, spec: Spec, runtime
         f"{constant.steps:,} steps of {stream.train.rows} x {constant.row_length:,} tokens follow; "
         f"rows are about {own / len(rows) / constant.row_length:.0%} full, which saves {unshared / own:.1f}x"
     )
-    if thawed := stream.steps - constant.steps:
-        terminal.say(f"Then it thaws, for {thawed:,} ordinary steps.")
 
 
 def show_epoch(stream: Stream) -> None:

@@ -25,7 +25,7 @@ from jaxft.system import terminal
 from jaxft.training import sizing
 from jaxft.training.gradients import loss_and_gradients, row_keys
 from jaxft.training.state import TrainState
-from jaxft.training.step import Phase, Runner, Step, StepMetrics, Sums, dropout_key, microbatch_rows
+from jaxft.training.step import Procedure, Runner, Step, StepMetrics, Sums, dropout_key, microbatch_rows
 from jaxft.training.store import Pool, Store
 
 # Of the memory that the weights leave on a device, and of the host's.
@@ -40,11 +40,10 @@ def empty_reads(model: Model, stream: ConstantStream, rows: int) -> CacheReads:
 
 
 @dataclasses.dataclass
-class ConstantPhase(Phase):
+class ConstantProcedure(Procedure):
     """Its inputs are the pool, rows with their reads of it, the step's target count, the seed and `done`."""
 
     stream: ConstantStream
-    title = "the step over constant prefixes"
 
     @property
     def row_length(self) -> int:
@@ -75,7 +74,7 @@ class ConstantPhase(Phase):
         store = Store(model, self.stream.prefixes, tokens, on_host, count)
         shards = sharding.shard_count(model.runtime.mesh, "row")
         data = functools.partial(self.stream.step_data, train=config.train, row_shards=shards)
-        return Runner(self.stream.steps, data, ConstantStep(step, store, self.stream, config.seed))
+        return Runner(data, ConstantStep(step, store, self.stream, config.seed))
 
     def pool_size(self, config: Config, model: Any, room: Room) -> tuple[int, int]:
         """The tokens and the prefixes on the devices: the budget's share, but a microbatch's at least."""

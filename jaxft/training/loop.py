@@ -32,8 +32,8 @@ class Loop:
     config: Config
     adapted: AdaptedModel
     steps: int
-    runners: list[Runner]
-    """Each is dropped when it ends, which frees what it holds on the devices."""
+    runner: Runner | None
+    """None if no step is left."""
     frozen: Weights
     evaluator: Evaluator
     divergence: Divergence
@@ -85,13 +85,15 @@ class Loop:
         """Yields each state that is to be saved, and whether a signal is the reason."""
         running: list[tuple[StepMetrics, StepData, float]] = []
         self._last_finish = time.monotonic()
-        for done, data in enumerate(self._batches(), self.history.step):
+        assert self.runner
+        first = self.history.step
+        for done, data in enumerate(prefetched(self.runner.data, range(first, self.steps)), first):
             rate = learning_rate(self.config.optimizer, done, self.steps)
-            state, metrics = self.runners[0].step(state, self.frozen, data, np.float32(rate), done)
+            state, metrics = self.runner.step(state, self.frozen, data, np.float32(rate), done)
             running.append((metrics, data, rate))
             profiler.after_step(metrics, is_last=done + 1 == self.steps)
             # Metrics are read one step late, so that the device always has work queued.
-            while len(running) > (0 if self.runners[0].waits else 1):
+            while len(running) > (0 if self.runner.waits else 1):
                 self._record(*running.pop(0), advance)
             is_interrupted = interruption.is_due()
             is_saved = self._is_evaluated(done + 1) or _is_due(done + 1, self.config.checkpoint.every)
@@ -100,12 +102,6 @@ class Loop:
                     self._record(*running.pop(), advance)
                 yield state, is_interrupted
                 self._last_finish = time.monotonic()
-
-    def _batches(self) -> Iterator[StepData]:
-        first = self.history.step
-        while self.runners:
-            yield from prefetched(self.runners[0].data, range(first, self.runners[0].end))
-            first = self.runners.pop(0).end
 
     def _is_evaluated(self, step: int) -> bool:
         return step >= self.steps or _is_due(step, self.config.evaluation.every)
@@ -141,7 +137,7 @@ class Loop:
 
     def score(self, trainable: Weights, step: int) -> Scores:
         """Scores the weights of step 0 or of the latest step. It changes neither the history nor the log."""
-        is_thawed = step > 0 and self.history.is_thawed(self.config.adapter.thaw)
+        is_thawed = step > 0 and self.history.is_thawed(self.adapted.adapter.thaws)
         marker = None if is_thawed else self.adapted.adapter.marker
         kept = OutputCache() if step else OutputCache.at_start(self.adapted, trainable)
         return self.evaluator(self.frozen | trainable, self.folder, step, marker, kept)

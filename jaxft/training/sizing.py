@@ -16,7 +16,7 @@ from jaxft.models.base import Model
 from jaxft.system import terminal
 from jaxft.training.optimizer import make_optimizer
 from jaxft.training.state import abstract_state
-from jaxft.training.step import Phase, Step, abstract_sums, make_step, microbatch_rows
+from jaxft.training.step import Procedure, Step, abstract_sums, make_step, microbatch_rows
 
 # A faster setting must leave some memory, since what the allocator has free is not all in one piece.
 _SHARE_FOR_SPEED = 0.9
@@ -56,7 +56,7 @@ class Memory:
         )
 
 
-Measure = Callable[[Config, Model, Phase, Room], Memory]
+Measure = Callable[[Config, Model, Procedure, Room], Memory]
 
 
 def room_here(model: Model) -> Room:
@@ -64,34 +64,34 @@ def room_here(model: Model) -> Room:
     return Room(min(hosts.gather(min(map(free_bytes, model.runtime.mesh.local_devices)))))
 
 
-def fit_here(config: Config, model: Model, phase: Phase, room: Room) -> tuple[Config, Step]:
-    """Returns the config with its unset keys chosen, and the phase's step under it."""
-    options = list(candidates(config, model, phase))
-    settled, memory = (options[0], None) if len(options) == 1 else fastest(config, model, phase, room)
+def fit_here(config: Config, model: Model, procedure: Procedure, room: Room) -> tuple[Config, Step]:
+    """Returns the config with its unset keys chosen, and the procedure's step under it."""
+    options = list(candidates(config, model, procedure))
+    settled, memory = (options[0], None) if len(options) == 1 else fastest(config, model, procedure, room)
     if settled != config:
         terminal.say(f"Chose {chosen_keys(config, settled)}" + (f": {memory}" if memory else ""))
     if memory and not memory.fits:
         terminal.warn("Even so the step may not fit. `jaxft plan --target` looks for other changes.")
-    return settled, step_of(settled, model, phase, memory and memory.program)
+    return settled, step_of(settled, model, procedure, memory and memory.program)
 
 
 def fastest(
-    config: Config, model: Model, phase: Phase, room: Room, estimate: Measure | None = None
+    config: Config, model: Model, procedure: Procedure, room: Room, estimate: Measure | None = None
 ) -> tuple[Config, Memory]:
     """The first of the `candidates` that fits, or else the last, which needs the least."""
-    *faster, leanest = candidates(config, model, phase)
+    *faster, leanest = candidates(config, model, procedure)
     find = estimate or measure
     held = 0 if estimate else state_bytes(config, model)
     share = _SHARE_OF_A_HOST if sharding.platform(model.runtime.mesh) == "cpu" else _SHARE_FOR_SPEED
     for option in faster:
-        if held + _kept_for_backward(option, model, phase) <= share * room.capacity:
-            memory = find(option, model, phase, room)
+        if held + _kept_for_backward(option, model, procedure) <= share * room.capacity:
+            memory = find(option, model, procedure, room)
             if all(hosts.gather(memory.is_within(share))):
                 return option, memory
-    return leanest, find(leanest, model, phase, room)
+    return leanest, find(leanest, model, procedure, room)
 
 
-def candidates(config: Config, model: Model, phase: Phase) -> Iterator[Config]:
+def candidates(config: Config, model: Model, procedure: Procedure) -> Iterator[Config]:
     """The config with each choice for `model.remat` and `train.microbatches`, the fastest first.
 
     An accelerator gains most from computing no matrix product twice, and then from large microbatches.
@@ -100,7 +100,7 @@ def candidates(config: Config, model: Model, phase: Phase) -> Iterator[Config]:
     mesh = model.runtime.mesh
     given = config.train.microbatches
     rows = math.ceil(config.train.rows / sharding.shard_count(mesh, "row"))
-    tokens = rows * phase.row_length // sharding.shard_count(mesh, "token")
+    tokens = rows * procedure.row_length // sharding.shard_count(mesh, "token")
     counts = [given] if given else [count for count in range(1, rows + 1) if rows % count == 0]
     busy = [count for count in counts if tokens // count >= _FEWEST_TOKENS] or counts[:1]
     remat = config.model.remat
@@ -129,32 +129,31 @@ def chosen_keys(config: Config, settled: Config) -> str:
     return " and ".join(keys)
 
 
-def measure(config: Config, model: Model, phase: Phase, room: Room) -> Memory:
+def measure(config: Config, model: Model, procedure: Procedure, room: Room) -> Memory:
     held = state_bytes(config, model)
     if held > room.capacity:
         return Memory(held, None, room.capacity)
-    program, peak = room.compile(trace(config, model, phase, room).lower())
+    program, peak = room.compile(trace(config, model, procedure, room).lower())
     return Memory(held, peak, room.capacity, program)
 
 
-def trace(config: Config, model: Model, phase: Phase, room: Room) -> jax.stages.Traced:
-    """Traces the phase's largest program on shapes alone."""
-    step = step_of(config, model, phase)
+def trace(config: Config, model: Model, procedure: Procedure, room: Room) -> jax.stages.Traced:
+    """Traces the procedure's largest program on shapes alone."""
+    step = step_of(config, model, procedure)
     weights = abstract_state(model, make_optimizer(config.optimizer)), model.abstract_frozen()
-    inputs = phase.abstract_inputs(config, model, room)
-    if phase.accumulates:
+    inputs = procedure.abstract_inputs(config, model, room)
+    if procedure.accumulates:
         return step.add.trace(abstract_sums(model), *weights, *inputs)
     return step.whole.trace(*weights, jax.ShapeDtypeStruct((), jnp.float32), *inputs)
 
 
-def step_of(config: Config, model: Model, phase: Phase, program: Any = None) -> Step:
+def step_of(config: Config, model: Model, procedure: Procedure, program: Any = None) -> Step:
     """`program` is what `measure` compiled for the same arguments, which need not be compiled again."""
     changed = nnx.clone(model)
     changed.runtime = dataclasses.replace(model.runtime, remat=config.model.remat)
-    step = make_step(changed, make_optimizer(config.optimizer), phase.differentiate)
-    return (
-        dataclasses.replace(step, **{"add" if phase.accumulates else "whole": program}) if program else step
-    )
+    step = make_step(changed, make_optimizer(config.optimizer), procedure.differentiate)
+    part = "add" if procedure.accumulates else "whole"
+    return dataclasses.replace(step, **{part: program}) if program else step
 
 
 def state_bytes(config: Config, model: Model) -> int:
@@ -163,7 +162,7 @@ def state_bytes(config: Config, model: Model) -> int:
     )
 
 
-def _kept_for_backward(config: Config, model: Model, phase: Phase) -> int:
+def _kept_for_backward(config: Config, model: Model, procedure: Procedure) -> int:
     """A lower bound on the bytes of activations on a device, which spares compiling what cannot fit."""
     numbers = 0
     for stack in model.spec.stacks.values():
@@ -172,5 +171,5 @@ def _kept_for_backward(config: Config, model: Model, phase: Phase) -> int:
         if config.model.remat != "full":
             own += attended + (0 if spec.experts else spec.mlp_width * (1 if spec.mlp == "plain" else 2))
         numbers += own * (spec.encoder_layers or len(stack.layers))
-    tokens = microbatch_rows(config, model) * phase.row_length
+    tokens = microbatch_rows(config, model) * procedure.row_length
     return tokens * numbers * model.runtime.dtype.itemsize // model.runtime.mesh.size

@@ -1,4 +1,4 @@
-"""The optimizer step, for any loss, and the phases that give a step its loss and its data."""
+"""The optimizer step, for any loss, and the procedures that give a step its loss and its data."""
 
 import abc
 import dataclasses
@@ -117,10 +117,8 @@ def microbatch_rows(config: Config, model: Model) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """A phase that has begun."""
+    """A procedure that has begun."""
 
-    end: int
-    """The number of the run's steps that are done when it ends."""
     data: Callable[[int], StepData]
     """Takes the number of steps done. It is called ahead of time, on another thread."""
     step: Callable[[TrainState, Weights, StepData, Any, int], tuple[TrainState, StepMetrics]]
@@ -129,17 +127,15 @@ class Runner:
     """Whether `step` returns only once its work is done. Its time would otherwise go to the step before."""
 
 
-class Phase(abc.ABC):
-    """A stretch of a run whose steps have one loss and one shape. It holds nothing on the devices.
+class Procedure(abc.ABC):
+    """How a run takes its steps: their loss, their shape and their data. It holds nothing on the devices.
 
     The `config` that its methods take has `model.remat` and `train.microbatches` chosen.
     """
 
     accumulates: ClassVar[bool] = True
     """Whether it calls `Step.add` for each microbatch, or `Step.whole` once."""
-    title: ClassVar[str] = "the step"
     stream: Stream | ConstantStream
-    """The phase ends with the last step of this."""
 
     @property
     @abc.abstractmethod

@@ -29,8 +29,8 @@ from jaxft.models.layers import project
 from jaxft.models.losses import target_losses
 from jaxft.system import terminal
 from jaxft.training import sizing, state, throughput
-from jaxft.training.constant_prefixes import ConstantPhase, ConstantStep
-from jaxft.training.objectives.supervised import SupervisedPhase
+from jaxft.training.constant_prefixes import ConstantProcedure, ConstantStep
+from jaxft.training.objectives.supervised import SupervisedProcedure
 from jaxft.training.optimizer import make_optimizer
 from jaxft.training.settings import evaluation_packing, training_packing
 from jaxft.training.store import Store
@@ -147,14 +147,12 @@ def train(work: Work) -> Iterator[Report]:
         Stream(corpus, training_packing(config, adapted), config.train, config.seed),
         sharding.shard_count(mesh, "row"),
     )
-    constant = (
-        ConstantStream(stream, marked(work, "examples"), stream.steps) if adapted.adapter.marker else None
-    )
-    phase = ConstantPhase(constant) if constant else SupervisedPhase(stream)
-    start, (config, fitted) = timed(sizing.fastest, config, model, phase, room)
+    constant = ConstantStream(stream, marked(work, "examples")) if adapted.adapter.marker else None
+    procedure = ConstantProcedure(constant) if constant else SupervisedProcedure(stream)
+    start, (config, fitted) = timed(sizing.fastest, config, model, procedure, room)
     current = state.initial_state(model, optimizer, trainable)
-    step = sizing.step_of(config, model, phase, fitted.program)
-    take_step = None if constant else phase.start(config, step, room, {}).step
+    step = sizing.step_of(config, model, procedure, fitted.program)
+    take_step = None if constant else procedure.start(config, step, room, {}).step
 
     def data(done: int) -> StepData:
         return (
@@ -177,7 +175,7 @@ def train(work: Work) -> Iterator[Report]:
     if constant:
         constant.prefixes.append(constant.prefixes[0][:1])  # `time_prefixes` compiles on the last.
         needed = constant.stored_tokens([row for done in work.numbers for row in constant.rows(done)])
-        size, _ = ConstantPhase(constant).pool_size(config, model, room)
+        size, _ = ConstantProcedure(constant).pool_size(config, model, room)
         store = Store(cast(Decoder, model), constant.prefixes, size, 0)
         if needed > size:
             raise SystemExit("The timed steps' prefixes must fit train.prefix_memory.")

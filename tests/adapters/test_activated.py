@@ -41,16 +41,12 @@ def peft_loss(model, sequences):
     return total / sum(int(trained.sum()) for _, trained in sequences)
 
 
-def assert_as_in_peft(run, folder, thaws_after=None):
+def assert_as_in_peft(run, folder):
     reference = in_peft(run, folder)
     assert reference.peft_config["default"].alora_invocation_tokens == MARKER_IDS
     optimizer = torch.optim.AdamW(reference.parameters(), activated.RATE, weight_decay=0)
     losses, examples = run.train()
     for done, (loss, sequences) in enumerate(zip(losses, examples, strict=True)):
-        if done == thaws_after:
-            reference.peft_config["default"].alora_invocation_tokens = None
-            for module in reference.modules():
-                getattr(module, "lora_variant", {}).clear()
         expected = peft_loss(reference, sequences)
         assert loss == pytest.approx(expected.item(), abs=1e-4), done
         optimizer.zero_grad()
@@ -61,7 +57,6 @@ def assert_as_in_peft(run, folder, thaws_after=None):
     return reference
 
 
-@pytest.mark.slow
 def test_five_steps_and_then_the_answers_are_those_of_peft(llama, tmp_path):
     run = Run(llama, **LONG)
     reference = assert_as_in_peft(run, tmp_path / "adapter").eval()
@@ -73,10 +68,6 @@ def test_five_steps_and_then_the_answers_are_those_of_peft(llama, tmp_path):
             input_ids=torch.tensor([prompt]), max_new_tokens=5, do_sample=False, eos_token_id=stops
         )
         assert answer == [token for token in found[0, len(prompt) :].tolist() if token not in stops]
-
-
-def test_a_thaw_goes_on_as_ordinary_lora(llama, tmp_path):
-    assert_as_in_peft(Run(llama, adapter__thaw=0.4), tmp_path / "adapter", thaws_after=3)
 
 
 @pytest.mark.slow
@@ -131,19 +122,19 @@ def test_no_bit_depends_on_where_the_prefixes_are_kept(llama, monkeypatch):
         monkeypatch.setattr(constant_prefixes, "host_bytes", lambda on_host=on_host: on_host)
         run = Run(llama, train__prefix_memory=memory, train__microbatches=2, train__steps=30, **keys)
         losses.append(run.train()[0])
-        counts.append((len(computed), len(set(computed)), bool(run.runners[0].step.store._on_host)))
+        counts.append((len(computed), len(set(computed)), bool(run.runner.step.store._on_host)))
         computed.clear()
     assert losses[0] == losses[1] == losses[2]
     assert counts[:2] == [(12, 12, False), (12, 12, True)] and counts[2][0] > 12
 
 
-def test_the_pool_is_freed_with_its_phase_and_waits_for_no_garbage_collection(llama):
+def test_the_pool_is_freed_with_its_runner_and_waits_for_no_garbage_collection(llama):
     run = Run(llama)
     run.train()
-    store = weakref.ref(run.runners[0].step.store)
+    store = weakref.ref(run.runner.step.store)
     gc.disable()
     try:
-        run.runners.clear()
+        del run.runner
         assert store() is None
     finally:
         gc.enable()
@@ -194,8 +185,6 @@ def test_an_adapter_from_peft_brings_its_marker(llama, tmp_path):
         ({"adapter__targets": "lm_head"}, "Take the head out"),
         ({"adapter__modules_to_save": "input_layernorm"}, "modules_to_save .* would change"),
         ({"model__special_tokens": "<new>"}, "rows of tokens would change"),
-        ({"adapter__starts_at": "", "adapter__thaw": 0.5}, "ends what adapter.starts_at begins"),
-        ({"adapter__thaw": 1.0}, "must be below 1"),
     ],
 )
 def test_what_would_change_the_prefix_is_refused(llama, keys, message):

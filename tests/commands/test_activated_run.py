@@ -1,4 +1,4 @@
-"""Whole runs with `adapter.starts_at`, `adapter.thaw` and `data.max_examples_per_tree=auto`."""
+"""Whole runs with `adapter.starts_at` and `data.max_examples_per_tree=auto`."""
 
 import json
 import signal
@@ -8,7 +8,6 @@ import runs
 
 from jaxft import api, plan
 from jaxft.errors import Interrupted, UserError
-from jaxft.runs.history import History
 from jaxft.training import loop
 
 KEYS = {
@@ -17,7 +16,6 @@ KEYS = {
     "evaluation__every": 2,
     "checkpoint__keep_latest": 9,
 }
-THAWED = KEYS | {"adapter__thaw": 0.25, "checkpoint__patience": 1}
 QUESTION = "Say this word once more: abc"
 
 
@@ -26,12 +24,12 @@ def marker_in(folder):
 
 
 @pytest.fixture(scope="module")
-def thawed(config, tmp_path_factory):
-    return runs.train(config, tmp_path_factory.mktemp("thawed"), **THAWED)
+def unbroken(config, tmp_path_factory):
+    return runs.train(config, tmp_path_factory.mktemp("unbroken"), **KEYS)
 
 
 @pytest.mark.slow
-def test_an_unthawed_run_writes_the_adapter_alone_and_says_why(config, tmp_path, capsys):
+def test_a_run_writes_the_adapter_alone_and_says_why(config, tmp_path, capsys):
     run = runs.train(config, tmp_path / "run", **KEYS)
     assert "cannot be merged" in capsys.readouterr().out and not (run / "export").exists()
     assert len(marker_in(run / "adapter")) == len("more:")
@@ -47,28 +45,8 @@ def test_an_unthawed_run_writes_the_adapter_alone_and_says_why(config, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_thawed_run_exports_an_ordinary_adapter_and_its_earlier_checkpoints_stay_activated(
-    thawed, config, tmp_path
-):
-    results = runs.results(thawed)
-    assert results["step"] == 8 and marker_in(thawed / "adapter") is None
-    merged = api.evaluate(
-        config, {"model.name": str(thawed / "export"), "output_dir": str(tmp_path / "scores")}
-    )
-    assert merged.scores["echo/loss"] == pytest.approx(results["echo/loss"], abs=1e-4)
-    keys = {
-        "adapter.load_from": str(thawed),
-        "adapter.starts_at": "more:",
-        "output_dir": str(tmp_path / "loaded"),
-    }
-    assert api.evaluate(config, keys).scores["echo/loss"] == pytest.approx(results["echo/loss"], abs=1e-6)
-    api.export(thawed, tmp_path / "early", checkpoint=6, format="peft")
-    assert marker_in(tmp_path / "early")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("step", [2, 5, 6])
-def test_a_run_resumes_exactly_before_at_and_after_its_thaw(thawed, config, tmp_path, monkeypatch, step):
+@pytest.mark.parametrize("step", [2, 5])
+def test_a_run_resumes_exactly(unbroken, config, tmp_path, monkeypatch, step):
     record = loop.Loop._record
 
     def interrupt(self, *arguments):
@@ -81,20 +59,9 @@ def test_a_run_resumes_exactly_before_at_and_after_its_thaw(thawed, config, tmp_
         pytest.raises(Interrupted),
     ):
         patch.setattr(loop.Loop, "_record", interrupt)
-        runs.train(config, tmp_path, **THAWED)
+        runs.train(config, tmp_path, **KEYS)
     assert not (tmp_path / "results.json").exists() and (tmp_path / "checkpoints").exists()
-    assert runs.log(runs.train(config, tmp_path, **THAWED)) == runs.log(thawed)
-
-
-def test_scores_before_a_thaw_neither_stop_the_run_nor_outrank_later_ones():
-    history = History("a/loss", scores={step: {"a/loss": float(step)} for step in (1, 2, 3)})
-    history.plan_thaw(0.5, 6)
-    assert history.ranked() == [1, 2, 3] and not history.out_of_patience(1)
-    history.scores |= {4: {"a/loss": 9.0}, 5: {"a/loss": 10.0}}
-    assert history.ranked() == [4, 5] and history.out_of_patience(1)
-    history.step = 6
-    history.plan_thaw(0.5, 100)
-    assert history.thaws_after == 3
+    assert runs.log(runs.train(config, tmp_path, **KEYS)) == runs.log(unbroken)
 
 
 def test_a_missing_marker_is_found_before_anything_is_written(config, tmp_path):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from benchmarking.shapes import SHAPES, write_model
 from compile_attention import abstract_mesh, count_kernels
-from sequences import supervised_phase
+from sequences import supervised_procedure
 
 from jaxft.attention.pallas_gpu import gpu_kernel
 from jaxft.attention.pallas_tpu import TpuKernel
@@ -47,7 +47,7 @@ def test_the_step_lowers_with_the_devices_kernels_in_it(
     runtime = Runtime(mesh, jnp.bfloat16, kernel, config.model.remat, unrolls=unrolls)
     model = adapted.build(adapted.base.expected_spec, runtime)
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = sizing.trace(config, model, supervised_phase(config.row_length), None)
+        traced = sizing.trace(config, model, supervised_procedure(config.row_length), None)
         lowered = traced.lower(lowering_platforms=(platform,))
     calls = [line for line in lowered.as_text().splitlines() if count_kernels(line)]
     assert [name for name in names if any(name in call for call in calls)] == names

@@ -96,10 +96,9 @@ def test_dealing_keeps_every_item_and_evens_out_the_parts(seed):
     assert max(costs[part].sum() for part in parts) <= costs.sum() / len(parts) + costs.max()
 
 
-@pytest.mark.parametrize("thaw", [0, 0.3])
-def test_each_epoch_holds_every_example_once_in_steps_that_mix_more_prefixes_than_trees(llama, thaw):
+def test_each_epoch_holds_every_example_once_in_steps_that_mix_more_prefixes_than_trees(llama):
     task = Questions(lengths=tuple(range(30, 36)))
-    run = Run(llama, task, train__steps=None, train__epochs=2, train__rows_per_step=1, adapter__thaw=thaw)
+    run = Run(llama, task, train__steps=None, train__epochs=2, train__rows_per_step=1)
     constant, firsts = run.constant, run.stream.first_steps
 
     def examples(stream, done):

@@ -41,10 +41,9 @@ class Run:
         config = dataclasses.replace(job.config, tasks={"questions": task or Questions()})
         objective = objective_of(config, job.adapted)
         (train,) = data_setup.read_splits(objective, "train")
-        self.stream, history = data_setup.plan_stream(objective, train), History("")
-        history.plan_thaw(config.adapter.thaw, self.stream.steps)
-        self.phases = objective.phases(train, self.stream, history)
-        self.constant = self.phases[0].stream
+        self.stream = data_setup.plan_stream(objective, train)
+        self.procedure = objective.procedure(train, self.stream, History(""))
+        self.constant = self.procedure.stream
         self.trainable, self.frozen = tiny.load_weights(job)
 
     def train(self):
@@ -52,16 +51,14 @@ class Run:
         job, losses, examples = self.job, [], []
         current = state.initial_state(job.model, make_optimizer(job.config.optimizer), self.trainable)
         room = sizing.room_here(job.model)
-        self.runners = [
-            phase.start(*sizing.fit_here(job.config, job.model, phase, room), room, {})
-            for phase in self.phases
-        ]
-        for runner in self.runners:
-            for done in range(len(losses), runner.end):
-                data = runner.data(done)
-                current, metrics = runner.step(current, self.frozen, data, np.float32(RATE), done)
-                losses.append(metrics.loss.item())
-                examples.append([self.stream.sequences[index] for index in data.examples])
+        self.runner = self.procedure.start(
+            *sizing.fit_here(job.config, job.model, self.procedure, room), room, {}
+        )
+        for done in range(self.stream.steps):
+            data = self.runner.data(done)
+            current, metrics = self.runner.step(current, self.frozen, data, np.float32(RATE), done)
+            losses.append(metrics.loss.item())
+            examples.append([self.stream.sequences[index] for index in data.examples])
         self.trainable = current.trainable
         return losses, examples
 

@@ -6,7 +6,7 @@ from jaxft.config.keys import TrainConfig
 from jaxft.data.corpus import TokenSequence
 from jaxft.data.rows import Packing
 from jaxft.data.stream import Stream
-from jaxft.training.objectives.supervised import SupervisedPhase
+from jaxft.training.objectives.supervised import SupervisedProcedure
 
 VOCABULARY = 112
 
@@ -31,7 +31,7 @@ def random_family(generator, count, longest=24, alphabet=VOCABULARY):
     return sequences
 
 
-def supervised_phase(row_length, target_length=None):
+def supervised_procedure(row_length, target_length=None):
     stream = Stream([sequence([4, 5])], Packing(row_length, 1), TrainConfig(), seed=None)
     stream.target_length = target_length or row_length
-    return SupervisedPhase(stream)
+    return SupervisedProcedure(stream)

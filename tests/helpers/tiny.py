@@ -9,7 +9,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from sequences import VOCABULARY, sequence, supervised_phase
+from sequences import VOCABULARY, sequence, supervised_procedure
 
 from jaxft.adapters.peft_names import as_wrapped
 from jaxft.commands import model_setup
@@ -237,7 +237,7 @@ def make_job(folder, **keys):
 
 def make_step(model, optimizer):
     """The supervised step, on a batch that has an axis of microbatches."""
-    whole = step.make_step(model, optimizer, supervised_phase(8).differentiate).whole
+    whole = step.make_step(model, optimizer, supervised_procedure(8).differentiate).whole
     return lambda state, frozen, parts, rate, seed, done: whole(state, frozen, rate, parts, seed, done)
 
 

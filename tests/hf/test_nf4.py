@@ -17,7 +17,7 @@ import tiny
 import tiny_t5
 import torch
 import transformers
-from sequences import random_ids, supervised_phase
+from sequences import random_ids, supervised_procedure
 
 from jaxft import api
 from jaxft.errors import UserError
@@ -194,7 +194,9 @@ def test_only_one_layer_is_ever_held_dequantised(tmp_path, remat):
     job = tiny.make_job(tmp_path, model__quantize="nf4", model__remat=remat, **keys)
     model = job.adapted.build(job.base.expected_spec, job.adapted.runtime)
     program = (
-        sizing.trace(job.config, model, supervised_phase(job.config.row_length, 8), None).lower().compile()
+        sizing.trace(job.config, model, supervised_procedure(job.config.row_length, 8), None)
+        .lower()
+        .compile()
     )
     shapes = re.findall(r"f32\[([\d,]+)\]", program.as_text())
     assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == 256 * 768

@@ -10,7 +10,7 @@ import pytest
 import runs
 import tiny
 from compile_attention import abstract_mesh
-from sequences import random_ids, sequence, supervised_phase
+from sequences import random_ids, sequence, supervised_procedure
 
 from jaxft.attention.dispatch import xla_kernel
 from jaxft.data.pack import pack
@@ -110,6 +110,6 @@ def test_the_step_lowers_with_ragged_dot_for_a_tpu_and_with_the_loop_for_a_gpu(g
     mesh = abstract_mesh(target, {"data": 1, "fsdp": 2, "context": 1, "tensor": 2})
     model = job.adapted.build(job.base.spec, Runtime(mesh, jnp.bfloat16, xla_kernel("cpu")))
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = sizing.trace(job.config, model, supervised_phase(job.config.row_length), None)
+        traced = sizing.trace(job.config, model, supervised_procedure(job.config.row_length), None)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("chlo.ragged_dot" in text) == (platform == "tpu")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from benchmarking.prefixes import over_prefixes
 from benchmarking.shapes import SHAPES, write_model
-from sequences import supervised_phase
+from sequences import supervised_procedure
 
 from jaxft.commands.model_setup import make_runtime, open_model
 from jaxft.config import loading
@@ -52,9 +52,9 @@ def estimate(folder, shape, target, keys):
     target = Target.named(target)
     runtime = make_runtime(config, adapted.base, target.absent_devices)
     model = adapted.build(adapted.base.expected_spec, runtime)
-    phase = over_prefixes(prefixes) if prefixes else supervised_phase(config.row_length)
+    procedure = over_prefixes(prefixes) if prefixes else supervised_procedure(config.row_length)
     settled, memory = sizing.fastest(
-        config, model, phase, Room(target.capacity), Footprint(config, model).measure
+        config, model, procedure, Room(target.capacity), Footprint(config, model).measure
     )
     choice = f"`{settled.model.remat}`, {settled.train.microbatches}"
     return types.SimpleNamespace(choice=choice, gib=memory.peak / 2**30)

@@ -11,6 +11,7 @@ from jaxft.config import default_config, loading
 from jaxft.runs import identity
 
 RELEASED = json.loads((runs.RELEASED / "names.json").read_text())
+REMOVED = {"adapter.thaw"}  # CHANGELOG.md has the upgrade step of each.
 
 
 def arguments(function):
@@ -39,7 +40,8 @@ def test_a_stable_name_takes_the_arguments_that_it_took(name):
 
 
 def test_every_released_config_key_keeps_its_default():
-    assert RELEASED["keys"].items() <= loading.flatten(default_config().to_dict()).items()
+    kept = {name: value for name, value in RELEASED["keys"].items() if name not in REMOVED}
+    assert kept.items() <= loading.flatten(default_config().to_dict()).items()
 
 
 @pytest.mark.parametrize("recipe", RELEASED["folders"])

@@ -32,18 +32,19 @@ def edited(tmp_path, run=OLDEST, /, **sections):
 @pytest.mark.parametrize("run", STORED, ids=lambda run: run.name)
 def test_an_upgrade_adds_every_key_and_keeps_what_was_recorded(run, tmp_path):
     stored = loading.flatten(json.loads((run / "config.json").read_text()))
-    stored.pop("grpo.scale_rewards", None)
-    stored.pop("tasks.bird.tables_first", None)
+    for key in ("grpo.scale_rewards", "tasks.bird.tables_first", "adapter.thaw"):
+        stored.pop(key, None)
     record = RunFolder(run).existing_record()
     assert stored.items() <= loading.flatten(record.to_json()).items()
-    config = load_config(run / "config.json", {})[1]
-    assert loading.flatten(loading.to_json(config)) == loading.flatten(record.config_json())
+    own = {"output_dir": str(run)}
+    config = load_config(run / "config.json", own)[1]
+    assert loading.flatten(loading.to_json(config)) == loading.flatten(record.config_json()) | own
     RunFolder(tmp_path).write_record(record)
     assert loading.flatten(RunFolder(tmp_path).settings()) == loading.flatten(record.to_json())
 
 
 def test_a_run_keeps_the_data_rules_of_its_release():
-    assert [RunFolder(run).existing_record().run.data_rules for run in STORED] == [1, 2, 2, 2, 2, 2, 2]
+    assert [RunFolder(run).existing_record().run.data_rules for run in STORED] == [1, 2, 2, 2, 2, 2, 2, 2]
 
 
 @pytest.mark.parametrize(("objective", "scale"), [("grpo", "group"), ("dpo", Config().grpo.scale_rewards)])

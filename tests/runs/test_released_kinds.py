@@ -119,7 +119,7 @@ def test_a_run_that_listed_its_tables_first_opens_but_is_no_recipe(run):
     assert (api.evaluate(run=run).folder / "predictions/bird-2.bird.json").read_text() == answers
     api.export(run, "out")
     assert Path("out/jaxft_prompt.json").is_file()
-    with pytest.raises(UserError, match="sets tables_first.*use --run"):
+    with pytest.raises(UserError, match=r"sets tables_first.*use --run"):
         api.train(run / "config.json", {"output_dir": "again"})
 
 

@@ -19,7 +19,7 @@ from jaxft.data.rows import Packing
 from jaxft.data.stream import Stream
 from jaxft.exports.peft import export_adapter
 from jaxft.training import state
-from jaxft.training.objectives.answers import AnswerPhase, AnswerStep, Shape, log_probs_of
+from jaxft.training.objectives.answers import AnswerProcedure, AnswerStep, Shape, log_probs_of
 from jaxft.training.objectives.dpo import Dpo, DpoLoss, DpoStep, Pairs, most_answers
 from jaxft.training.objectives.grpo import GrpoLoss, rows_of_groups, with_reference
 from jaxft.training.objectives.sampled_rows import Shapes
@@ -57,7 +57,7 @@ class Both:
     def step(self, loss, shape):
         """By plain gradient descent. Its `log_probs` counts the reference's forward passes."""
         model = self.job.model
-        step = make_step(model, optax.identity(), AnswerPhase(None, loss, 0, 0, None).differentiate)
+        step = make_step(model, optax.identity(), AnswerProcedure(None, loss, 0, 0, None).differentiate)
         log_probs = mock.Mock(wraps=log_probs_of(model, loss.temperature))
         return AnswerStep(shape, step, step.add, self.reference, log_probs)
 

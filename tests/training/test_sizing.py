@@ -5,12 +5,12 @@ import re
 import pytest
 import runs
 import tiny
-from sequences import supervised_phase
+from sequences import supervised_procedure
 
 from jaxft.devices.memory import Room
 from jaxft.training import sizing
 
-PHASE = supervised_phase(1024)
+PROCEDURE = supervised_procedure(1024)
 KEYS = {
     "data__row_length": 1024,
     "train__rows_per_step": 4,
@@ -27,7 +27,7 @@ def accelerator(monkeypatch):
 def choices(job):
     return [
         (each.model.remat, each.train.microbatches)
-        for each in sizing.candidates(job.config, job.model, supervised_phase(job.config.row_length))
+        for each in sizing.candidates(job.config, job.model, supervised_procedure(job.config.row_length))
     ]
 
 
@@ -44,15 +44,15 @@ def test_what_the_user_set_is_kept(llama, accelerator):
 @pytest.mark.slow
 def test_the_first_choice_that_fits_is_taken_and_none_is_passed_over_unseen(tmp_path, accelerator):
     job = tiny.make_job(tiny.save_model(tmp_path, num_hidden_layers=12, intermediate_size=256), **KEYS)
-    options = list(sizing.candidates(job.config, job.model, PHASE))
-    peaks = [sizing.measure(each, job.model, PHASE, Room(2**40)).peak for each in options]
+    options = list(sizing.candidates(job.config, job.model, PROCEDURE))
+    peaks = [sizing.measure(each, job.model, PROCEDURE, Room(2**40)).peak for each in options]
     for option, peak in zip(options, peaks, strict=True):
-        assert sizing._kept_for_backward(option, job.model, PHASE) < peak
+        assert sizing._kept_for_backward(option, job.model, PROCEDURE) < peak
     for capacity in (2**40, int(peaks[2] / 0.89), 1000):
         expected = next(
             (each for each, peak in zip(options, peaks, strict=True) if peak <= 0.9 * capacity), options[-1]
         )
-        assert sizing.fastest(job.config, job.model, PHASE, Room(capacity))[0] == expected
+        assert sizing.fastest(job.config, job.model, PROCEDURE, Room(capacity))[0] == expected
 
 
 @pytest.mark.slow

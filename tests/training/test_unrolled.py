@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_t5
-from sequences import random_ids, sequence, supervised_phase
+from sequences import random_ids, sequence, supervised_procedure
 
 from jaxft.data.pack import pack
 from jaxft.devices.memory import Room
@@ -47,7 +47,7 @@ def test_unrolled_layers_are_really_computed_again(tmp_path):
     peaks = {}
     for remat in ("full", "dots", "none"):
         job = tiny.make_job(folder, model__remat=remat, **keys)
-        peaks[remat] = sizing.measure(job.config, job.model, supervised_phase(1024), Room(2**40)).peak
+        peaks[remat] = sizing.measure(job.config, job.model, supervised_procedure(1024), Room(2**40)).peak
     assert peaks["full"] < 0.6 * peaks["dots"]
     assert peaks["dots"] < 0.8 * peaks["none"]
 

@@ -24,7 +24,7 @@ from jaxft.training import sizing
 from jaxft.training.gradients import objective_and_gradients
 from jaxft.training.objectives.base import Objective
 from jaxft.training.state import TrainState
-from jaxft.training.step import Phase, Runner, Step, StepMetrics, Sums, microbatch_rows
+from jaxft.training.step import Procedure, Runner, Step, StepMetrics, Sums, microbatch_rows
 
 Figures = dict[str, jax.Array]
 
@@ -143,8 +143,8 @@ class AnswerObjective(Objective):
             raise UserError(f"{asked} is for decoder-only models. Train T5 with train.objective=supervised.")
         if self.adapted.adapter.marker:
             raise UserError(
-                f"{asked} needs an adapter that acts on every token. Leave adapter.starts_at out, or start "
-                "from a run that ended with adapter.thaw."
+                f"{asked} needs an adapter that acts on every token. Leave adapter.starts_at out, and "
+                "start from no adapter that was trained with it."
             )
         if self.config.train.balance:
             raise UserError(f"train.balance={self.config.train.balance} needs train.objective=supervised.")
@@ -204,7 +204,7 @@ class AnswerStep:
 
 
 @dataclasses.dataclass
-class AnswerPhase(Phase):
+class AnswerProcedure(Procedure):
     """Its inputs are the reference weights, only so that its memory counts them, and one `AnsweredRows`."""
 
     stream: Stream

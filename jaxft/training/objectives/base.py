@@ -19,7 +19,7 @@ from jaxft.runs.history import History
 from jaxft.system import terminal
 from jaxft.tracking import summaries
 from jaxft.training import defaults, settings
-from jaxft.training.step import Phase
+from jaxft.training.step import Procedure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,5 +122,5 @@ class Objective(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def phases(self, train: Splits, stream: Stream, history: History) -> list[Phase]:
-        """The whole run's, in order."""
+    def procedure(self, train: Splits, stream: Stream, history: History) -> Procedure:
+        """How the run takes its steps."""

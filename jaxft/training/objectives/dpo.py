@@ -29,7 +29,7 @@ from jaxft.training.objectives.answers import (
     AnsweredRows,
     AnswerLoss,
     AnswerObjective,
-    AnswerPhase,
+    AnswerProcedure,
     AnswerStep,
     AnswerTargets,
     Figures,
@@ -38,7 +38,7 @@ from jaxft.training.objectives.answers import (
     microbatches,
 )
 from jaxft.training.state import TrainState
-from jaxft.training.step import Phase, Runner, StepMetrics
+from jaxft.training.step import Procedure, Runner, StepMetrics
 
 _BEYOND_ANY_TOKEN = 2**30
 _LOSS = "preference/loss"
@@ -103,17 +103,17 @@ class Dpo(AnswerObjective):
             packing, row_length=max(packing.row_length, longest + -longest % 128)
         ), keys
 
-    def phases(self, train: Splits, stream: Stream, history: History) -> list[Phase]:
+    def procedure(self, train: Splits, stream: Stream, history: History) -> Procedure:
         pairs = self.sequences(train)
 
         def make_runner(step: AnswerStep) -> Runner:
             if len(history.reference_log_probs) != len(pairs.corpus):
                 history.reference_log_probs = [None] * len(pairs.corpus)
             dpo = DpoStep(pairs, stream, step, history.reference_log_probs)
-            return Runner(stream.steps, dpo.data, dpo, waits=True)
+            return Runner(dpo.data, dpo, waits=True)
 
         most = max(map(most_answers, stream.epochs))
-        return [AnswerPhase(stream, self.loss, stream.packing.row_length, most, make_runner)]
+        return AnswerProcedure(stream, self.loss, stream.packing.row_length, most, make_runner)
 
     def score_names(self, validation: Splits) -> Sequence[str]:
         return (_LOSS, _ACCURACY) if self._held_out(validation) else ()

@@ -29,7 +29,7 @@ from jaxft.training import settings
 from jaxft.training.objectives.answers import (
     AnsweredRows,
     AnswerObjective,
-    AnswerPhase,
+    AnswerProcedure,
     AnswerStep,
     AnswerTargets,
     Figures,
@@ -37,7 +37,7 @@ from jaxft.training.objectives.answers import (
 )
 from jaxft.training.objectives.sampled_rows import Shapes, plan_rows
 from jaxft.training.state import TrainState
-from jaxft.training.step import Phase, Runner, StepMetrics
+from jaxft.training.step import Procedure, Runner, StepMetrics
 
 _MOST_ANSWERS_IN_A_ROW = 256
 
@@ -163,7 +163,7 @@ class Grpo(AnswerObjective):
         answers = self.config.grpo.num_generations
         terminal.say(f"{stream.steps:,} steps of {self._prompts_in_a_step} prompts x {answers} answers")
 
-    def phases(self, train: Splits, stream: Stream, history: History) -> list[Phase]:
+    def procedure(self, train: Splits, stream: Stream, history: History) -> Procedure:
         config = self.config
         mesh = self.adapted.runtime.mesh
 
@@ -178,11 +178,11 @@ class Grpo(AnswerObjective):
                 shares=settings.shares_prefixes(config, self.adapted),
                 step=step,
             )
-            return Runner(stream.steps, grpo.data, grpo, waits=True)
+            return Runner(grpo.data, grpo, waits=True)
 
         most = min(config.grpo.generation_batch_size, _MOST_ANSWERS_IN_A_ROW)
         most = 1 if config.data.packing == "none" else most
-        return [AnswerPhase(stream, self.loss, config.row_length, most, make_runner)]
+        return AnswerProcedure(stream, self.loss, config.row_length, most, make_runner)
 
     def _generator(self) -> Generator:
         keys = self.config.grpo

@@ -19,36 +19,33 @@ from jaxft.devices.memory import Room
 from jaxft.models.base import Model, Weights
 from jaxft.runs.history import History
 from jaxft.tracking import summaries
-from jaxft.training.constant_prefixes import ConstantPhase
+from jaxft.training.constant_prefixes import ConstantProcedure
 from jaxft.training.gradients import mean_loss_and_gradients
 from jaxft.training.objectives.base import Objective
 from jaxft.training.state import TrainState
-from jaxft.training.step import Phase, Runner, Step, StepMetrics, Sums, dropout_key, microbatch_rows
+from jaxft.training.step import Procedure, Runner, Step, StepMetrics, Sums, dropout_key, microbatch_rows
 
 
 class Supervised(Objective):
     def describe(self, stream: Stream) -> None:
-        if not self.adapted.adapter.marker:  # With one, `phases` describes the rows that are really run.
+        if not self.adapted.adapter.marker:  # With one, `procedure` describes the rows that are really run.
             super().describe(stream)
 
-    def phases(self, train: Splits, stream: Stream, history: History) -> list[Phase]:
-        """Under `adapter.starts_at`, steps over constant prefixes come first, until the adapter thaws."""
+    def procedure(self, train: Splits, stream: Stream, history: History) -> Procedure:
         config = self.config
         marker = self.adapted.adapter.marker
-        ordinary = SupervisedPhase(stream, config.train.balance)
-        steps = min(history.thaws_after, stream.steps) if config.adapter.thaw else stream.steps
-        if not (marker and steps):
-            return [ordinary]
+        if not marker or self.adapted.adapter.thaws:
+            return SupervisedProcedure(stream, config.train.balance)
         spec = self.adapted.base.declared_spec
         marked = Marked([split.folder for _, split in train.values()])
         stores = not spec.rope.depends_on_length(config.model.max_length)
-        constant = ConstantStream(stream, marked, steps, stores=stores)
+        constant = ConstantStream(stream, marked, stores=stores)
         summaries.describe_constant(constant, marker.text, spec, self.adapted.runtime)
-        return [ConstantPhase(constant), ordinary] if steps < stream.steps else [ConstantPhase(constant)]
+        return ConstantProcedure(constant)
 
 
 @dataclasses.dataclass
-class SupervisedPhase(Phase):
+class SupervisedProcedure(Procedure):
     """Its inputs are a batch of [microbatches, R, T] arrays, the run's seed, and the number of steps done."""
 
     stream: Stream
@@ -91,4 +88,4 @@ class SupervisedPhase(Phase):
             own=sharding.own_row_shards(mesh),
             train=config.train,
         )
-        return Runner(self.stream.steps, data, take)
+        return Runner(data, take)
