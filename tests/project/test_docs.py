@@ -79,4 +79,5 @@ def test_every_key_that_is_named_exists(page):
     named = {
         name for name in re.findall(pattern, page.read_text()) if not re.search(r"\.(json|pid|log)$", name)
     }
-    assert not named - known
+    gone = set(re.findall(r"`([\w.]+)` is gone", page.read_text())) if page.name == "CHANGELOG.md" else set()
+    assert named - known == named & gone
