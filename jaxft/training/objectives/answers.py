@@ -144,7 +144,7 @@ class AnswerObjective(Objective):
         if self.adapted.adapter.marker:
             raise UserError(
                 f"{asked} needs an adapter that acts on every token. Leave adapter.starts_at out, and "
-                "start from no adapter that was trained with it."
+                "do not load an adapter that starts at a marker."
             )
         if self.config.train.balance:
             raise UserError(f"train.balance={self.config.train.balance} needs train.objective=supervised.")
