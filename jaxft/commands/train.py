@@ -176,7 +176,8 @@ def _find_start(job: Job, run: Run, started: float) -> Start:
     has_ended = history.step >= job.stream.steps or history.out_of_patience(config.checkpoint.patience)
     if has_ended and is_chosen:
         raise UserError(f"{checkpoint} leaves nothing to train. Raise train.steps or checkpoint.patience.")
-    history.thaws_after = min(history.thaws_after, history.step)  # A thaw that was still to come is now.
+    if checkpoint and not has_ended:
+        resuming.settle_thaw(run.record, history, checkpoint)
     return Start(checkpoint, history, has_ended, started - history.seconds)
 
 

@@ -202,6 +202,8 @@ def check_same_job(earlier: RunRecord, record: RunRecord, place: storage.Place, 
 
     conflicts = ["the training data"] if is_other_data else []
     conflicts += [text for name, text in changes.items() if is_conflict(name)]
+    if earlier.run.thaws != record.run.thaws:
+        conflicts.append("adapter.thaw, with which only one of the two began")
     if earlier.run.base_fingerprint != record.run.base_fingerprint:
         conflicts.append(f"the base weights, which are different ones from {earlier.run.base_model}'s")
     if knows_start and earlier.run.start_digest != record.run.start_digest:

@@ -194,13 +194,23 @@ def load_config(source: object, overrides: Mapping[str, Any]) -> tuple[str, Conf
         )
     # The `overwrite` of the command that began the run must not wipe it again.
     config = loading.resolve(_config_values(values) | {"overwrite": False}, overrides)
-    goes_on = not config.overwrite and Path(config.output_dir).resolve() == path.parent.resolve()
-    if values.get("run", {}).get("thaws") and config.adapter.starts_at and not goes_on:
+    if values.get("run", {}).get("thaws") and config.adapter.starts_at and not _goes_on(config):
         raise UserError(
-            f"{path} began with adapter.thaw, which a new run cannot have. To go on with that run, set "
-            f"output_dir to {path.parent}. For a new one with a merged export, set adapter.starts_at to ''."
+            f"{path} began with adapter.thaw, which a new run cannot have. If that run has a checkpoint, "
+            "name its folder as output_dir to go on. For a new run with a merged export, set "
+            "adapter.starts_at to ''."
         )
     return "-".join(config.tasks), config
+
+
+def _goes_on(config: Config) -> bool:
+    """Whether training would start from a checkpoint."""
+    if config.checkpoint.resume_from:
+        return True
+    if config.overwrite or not config.output_dir:
+        return False
+    with storage.reaching(folder := storage.locate(config.output_dir)):
+        return any(path.name.isdecimal() for path in storage.children(folder / "checkpoints"))
 
 
 def _config_values(values: Json) -> Json:

@@ -83,6 +83,21 @@ def find_source(record: RunRecord, earlier: RunRecord | None, folder: RunFolder)
     return source, True
 
 
+def settle_thaw(record: RunRecord, history: History, source: Place) -> None:
+    """A run with `Origin.thaws` takes only ordinary steps, so a thaw that was still to come is now."""
+    if history.thaws_after and record.run.marker and not record.run.thaws:
+        raise UserError(
+            f"{source} was trained with adapter.thaw, and is not in a run that says so. Name it in its own "
+            "run's folder, or set adapter.starts_at to ''."
+        )
+    if history.step < history.thaws_after:
+        terminal.warn(
+            f"adapter.thaw is gone, so LoRA acts on every token after step {history.step}, and not after "
+            f"step {history.thaws_after}. This epoch may repeat some examples, and leave out others."
+        )
+        history.thaws_after = history.step
+
+
 def run_of(checkpoint: str) -> RunFolder | None:
     """The run that a checkpoint lies in, under `checkpoints/` or `rewound/N/`. None for any other path."""
     if not checkpoint or not (storage.locate(checkpoint) / "history").is_dir():

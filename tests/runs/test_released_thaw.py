@@ -60,8 +60,10 @@ def test_it_goes_on_as_it_would_have_from_its_thaw_or_later(run, keys):
 
 
 @pytest.mark.slow
-def test_from_before_its_thaw_it_thaws_at_once(run):
+def test_from_before_its_thaw_it_thaws_at_once_and_says_so(run, capsys):
     scores = go_on(run, {"checkpoint.resume_from": "1"}).scores
+    said = "".join(capsys.readouterr())
+    assert "every token after step 1, and not after step 2" in said and "3 steps of 2 x" in said
     merged = api.evaluate("recipes.py:thawed", {"model.name": run / "export"})
     assert merged.scores["words/loss"] == pytest.approx(scores["words/loss"], abs=1e-5)
     for step, is_activated in ((1, True), (2, False)):
@@ -69,7 +71,42 @@ def test_from_before_its_thaw_it_thaws_at_once(run):
         assert bool(marker_in(f"out-{step}")) == is_activated
 
 
-@pytest.mark.parametrize("keys", [{"output_dir": "new"}, {"overwrite": True}])
+@pytest.mark.slow
+def test_it_goes_on_in_another_folder(run):
+    keys = {"output_dir": "new", "checkpoint.resume_from": str(run / "checkpoints/3"), "train.steps": 4}
+    go_on(run, keys)
+    assert runs.log(Path("new"))[-1]["words/loss"] == pytest.approx(LOSSES[4], abs=1e-5)
+    assert Path("new/export").is_dir() and not marker_in("new/adapter")
+
+
+def test_a_copy_of_its_config_goes_on_with_it(run):
+    assert api.train(shutil.copy(run / "config.json", "copy.json")).scores == runs.results(run)
+
+
+def test_a_checkpoint_without_its_run_is_not_taken_for_an_activated_one(run):
+    lone = shutil.copytree(run / "checkpoints/3", "lone")
+    keys = {"adapter.starts_at": "more:", "checkpoint.resume_from": lone, "train.steps": 4}
+    with pytest.raises(UserError, match=r"lone was trained with adapter\.thaw"):
+        api.train("recipes.py:thawed", keys | {"output_dir": "new"})
+
+
+def test_it_does_not_replace_a_run_without_a_thaw(run):
+    other = shutil.copytree(run, Path("other"))
+    adapter = json.loads((run / "config.json").read_text())["adapter"]
+    runs.edit_json(other / "config.json", adapter=adapter | {"thaw": 0.0})
+    with pytest.raises(UserError, match=r"different job.*adapter\.thaw"):
+        go_on(other, {"checkpoint.resume_from": str(run / "checkpoints/2")})
+
+
+def test_one_that_stopped_before_its_first_checkpoint_is_a_new_run(run):
+    for name in ("checkpoints/1", "checkpoints/2", "checkpoints/3", "export", "adapter"):
+        shutil.rmtree(run / name)
+    (run / "results.json").unlink()
+    with pytest.raises(UserError, match=r"began with adapter\.thaw"):
+        go_on(run, {})
+
+
+@pytest.mark.parametrize("keys", [{"output_dir": "new"}, {"output_dir": ""}, {"overwrite": True}])
 def test_a_new_run_is_not_left_without_its_merged_export(run, keys):
     before = runs.contents(run)
     with pytest.raises(UserError, match=r"began with adapter\.thaw"):

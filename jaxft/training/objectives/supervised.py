@@ -11,7 +11,7 @@ import numpy as np
 from jaxft.config.keys import Config
 from jaxft.data.constant import ConstantStream
 from jaxft.data.encode import Splits
-from jaxft.data.marker import Marked
+from jaxft.data.marker import Marked, Marker
 from jaxft.data.pack import empty_batch
 from jaxft.data.stream import StepData, Stream
 from jaxft.devices import sharding
@@ -27,14 +27,18 @@ from jaxft.training.step import Procedure, Runner, Step, StepMetrics, Sums, drop
 
 
 class Supervised(Objective):
+    @property
+    def _marker(self) -> Marker | None:
+        """Where LoRA starts to act in the steps that are to come."""
+        return None if self.adapted.adapter.thaws else self.adapted.adapter.marker
+
     def describe(self, stream: Stream) -> None:
-        if not self.adapted.adapter.marker:  # With one, `procedure` describes the rows that are really run.
+        if not self._marker:  # With one, `procedure` describes the rows that are really run.
             super().describe(stream)
 
     def procedure(self, train: Splits, stream: Stream, history: History) -> Procedure:
         config = self.config
-        marker = self.adapted.adapter.marker
-        if not marker or self.adapted.adapter.thaws:
+        if not (marker := self._marker):
             return SupervisedProcedure(stream, config.train.balance)
         spec = self.adapted.base.declared_spec
         marked = Marked([split.folder for _, split in train.values()])
