@@ -15,10 +15,11 @@ from jaxft.data.corpus import TokenSequence
 from jaxft.data.pack import used_tokens
 from jaxft.data.rows import Packing, Planner, Row, common_prefix
 
-_FULL_RATE = 5e-5
+_BASE_RATE = 5e-5
 _USUAL_WIDTH = 2000
 _WIDTH_EXPONENT = 0.781
 _LORA_FACTOR = 10
+_FULL_FACTOR = 1 / 3
 _USUAL_ALPHA = 32
 _PREFIX_RATE = 1e-2
 # Below these, the formula would raise the rate far beyond any that was tried.
@@ -41,13 +42,15 @@ _ROW_UNIT = 256  # Every kernel and mesh can divide it.
 
 def learning_rate(width: int, weight_size: float, adapter: AdapterConfig, share: float) -> float:
     """`share` is the objective's part of the rate for a full batch. The result has two significant digits."""
-    rate = _FULL_RATE * (_USUAL_WIDTH / max(width, _LEAST_WIDTH)) ** _WIDTH_EXPONENT
+    rate = _BASE_RATE * (_USUAL_WIDTH / max(width, _LEAST_WIDTH)) ** _WIDTH_EXPONENT
     if follows_weights(adapter) and weight_size > _USUAL_WEIGHT_SIZE:
         rate *= min(weight_size, _LARGEST_WEIGHT_SIZE) / _USUAL_WEIGHT_SIZE
     if adapter.kind == "lora":
         rate *= _LORA_FACTOR * _USUAL_ALPHA / max(adapter.alpha, _LEAST_ALPHA)
     elif adapter.kind == "prefix":
         rate = rate * _LORA_FACTOR if adapter.prefix_hidden else _PREFIX_RATE
+    else:
+        rate *= _FULL_FACTOR
     return float(f"{rate * share:.2g}")
 
 

@@ -75,8 +75,14 @@ def rate(width=2000, weights=0.02, **adapter):
     return defaults.learning_rate(width, weights, AdapterConfig(**adapter), 1)
 
 
+def test_full_tuning_of_granite_in_small_steps_takes_the_rate_that_was_best():
+    assert (
+        defaults.learning_rate(1024, 0.02, AdapterConfig(kind="none"), defaults.share_for_batch(13)) == 9.9e-6
+    )
+
+
 def test_the_rate_is_the_published_formulas():
-    assert (rate(), rate(kind="none"), rate(width=4096)) == (5e-4, 5e-5, 2.9e-4)
+    assert (rate(), rate(width=4096)) == (5e-4, 2.9e-4)
     assert (rate(rank=256), rate(alpha=16), rate(alpha=64)) == (5e-4, 1e-3, 2.5e-4)
     assert (rate(kind="prefix"), rate(kind="prefix", prefix_hidden=512)) == (1e-2, 5e-4)
     assert (rate(width=32), rate(alpha=1)) == (rate(width=512), rate(alpha=8))
@@ -84,7 +90,7 @@ def test_the_rate_is_the_published_formulas():
 
 def test_large_weights_raise_the_rate_and_a_small_batch_lowers_it():
     assert [rate(weights=size) for size in (0.005, 0.08, 0.2, 3)] == [5e-4, 2e-3, 5e-3, 5e-3]
-    assert (rate(weights=0.08, kind="none"), rate(weights=0.08, kind="prefix")) == (2e-4, 1e-2)
+    assert (rate(weights=0.08, kind="none"), rate(weights=0.08, kind="prefix")) == (6.7e-5, 1e-2)
     assert [defaults.share_for_batch(count) ** 2 for count in (1, 32, 999)] == pytest.approx(
         [1 / 8, 1 / 4, 1]
     )
