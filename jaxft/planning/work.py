@@ -54,7 +54,6 @@ class Training:
     """The run's steps."""
 
     procedure: Procedure
-    steps: int
     rows: Rows
     """Those of a mean step."""
     updates: int = 1
@@ -64,6 +63,10 @@ class Training:
     """The answers that each step writes."""
     prefixes: Rows | None = None
     """Constant prefixes, which are computed once."""
+
+    @property
+    def steps(self) -> int:
+        return self.procedure.stream.steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,14 +132,14 @@ def _training(objective: Objective, model: Model, procedure: Procedure, length: 
         rows = _mean([dataclasses.replace(_of_batch(model, batch), count=count) for batch in batches])
         stored = [ids for ids in stream.prefixes if len(ids)]
         prefixes = _prefill(model, stored, Packing(objective.config.row_length, 1)) if stored else None
-        return Training(procedure, stream.steps, rows, prefixes=prefixes)
+        return Training(procedure, rows, prefixes=prefixes)
     if objective.new_tokens:
         return _training_on_samples(objective, model, procedure, stream, min(length, objective.new_tokens))
     steps = (_unfolded(stream.sequences, stream.rows(done)) for done in sampled)
     rows = _mean([_count(model, *step, procedure.row_length) for step in steps])
     # DPO's reference meets each pair once.
     passes = min(stream.first_steps[1] / stream.steps, 1) if objective.uses_reference else 0
-    return Training(procedure, stream.steps, rows, reference_passes=passes)
+    return Training(procedure, rows, reference_passes=passes)
 
 
 def _training_on_samples(
@@ -169,7 +172,6 @@ def _training_on_samples(
     packing = settings.evaluation_packing(config, objective.adapted)
     return Training(
         procedure,
-        stream.steps,
         _mean(list(map(trained_rows, steps))),
         updates=keys.num_iterations,
         reference_passes=objective.uses_reference,

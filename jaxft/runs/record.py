@@ -209,8 +209,10 @@ def _goes_on(config: Config) -> bool:
         return True
     if config.overwrite or not config.output_dir:
         return False
+    from jaxft.runs import checkpoints  # Here, so that a config is checked before JAX is imported.
+
     with storage.reaching(folder := storage.locate(config.output_dir)):
-        return any(path.name.isdecimal() for path in storage.children(folder / "checkpoints"))
+        return bool(checkpoints.saved_steps(folder / "checkpoints"))
 
 
 def _config_values(values: Json) -> Json:
